@@ -1,5 +1,20 @@
 """The typed schema, its loader and presets, and the arithmetic of a run. Nothing here imports torch."""
 
 from .errors import Diverged, Failure, Interrupted, UserError
+from .load import Overrides, config_from_dict, load_config, preset_names, to_yaml
+from .schema import Config, ModelConfig, OptimConfig
 
-__all__ = ["Diverged", "Failure", "Interrupted", "UserError"]
+__all__ = [
+    "Config",
+    "Diverged",
+    "Failure",
+    "Interrupted",
+    "ModelConfig",
+    "OptimConfig",
+    "Overrides",
+    "UserError",
+    "config_from_dict",
+    "load_config",
+    "preset_names",
+    "to_yaml",
+]

@@ -1,0 +1,137 @@
+"""Build a config from defaults, presets, files and overrides, in that order."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from .derive import derive
+from .errors import UserError
+from .parse import Setting, read_file, read_mapping, read_override
+from .schema import SECTIONS, Config
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+PRESETS = Path(__file__).with_name("presets")
+# The file that marks a run directory. A config file beside it names that run, wherever it has been moved.
+RUN_MARKER = "run.json"
+
+# Setting one of a pair clears the other.
+_ALTERNATIVES = {"train.steps": "train.tokens", "data.path": "data.mix"}
+_ALTERNATIVES |= {second: first for first, second in _ALTERNATIVES.items()}
+
+# What a preset says of the keys on the right suits its own size, so it lapses with the key on the left.
+_LAPSES = {
+    "model.width": ("model.ffn_width", "model.head_size", "optim.lr"),
+    "model.heads": ("model.head_size",),
+    "optim.name": ("optim.lr",),
+    "train.steps": ("optim.warmup_steps", "optim.decay_steps"),
+    "train.tokens": ("optim.warmup_steps", "optim.decay_steps"),
+    "data.path": ("model.vocab_size",),
+    "data.mix": ("model.vocab_size",),
+}
+
+
+def load_config(name: str | Path = "demo", overrides: Overrides = ()) -> Config:
+    """`name` is a preset or a YAML file; `overrides` are KEY=VALUE strings, or values by dotted key."""
+    path = _find(str(name), Path())
+    layers = _Layers()
+    layers.add_file(path, ())
+    layers.values.setdefault("run.dir", str(Path("runs", path.stem)))
+    if (path.parent / RUN_MARKER).exists() and path.name == "config.yaml":
+        layers.values["run.dir"] = str(path.parent)
+    layers.add(_read(overrides))
+    return layers.build()
+
+
+def config_from_dict(values: Mapping[str, Any], overrides: Overrides = ()) -> Config:
+    """The inverse of `Config.to_dict`."""
+    layers = _Layers()
+    layers.add(read_mapping(values))
+    layers.add(_read(overrides))
+    return layers.build()
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True, width=math.inf)
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def _read(overrides: Overrides) -> Iterable[Setting]:
+    return read_mapping(overrides) if isinstance(overrides, Mapping) else map(read_override, overrides)
+
+
+def _find(name: str, folder: Path) -> Path:
+    if name.lower() in preset_names():
+        return PRESETS / f"{name.lower()}.yaml"
+    path = folder / Path(name).expanduser()
+    if (path / RUN_MARKER).exists():
+        return path / "config.yaml"
+    if path.is_file():
+        return path
+    nearest = difflib.get_close_matches(name, preset_names(), n=1)
+    hint = f"did you mean {nearest[0]}?" if nearest else f"the presets are {', '.join(preset_names())}"
+    raise UserError(f"{path} is neither a config file nor a preset; {hint}")
+
+
+class _Layers:
+    """Values by dotted key, each layer of settings laid over those before it."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self._from_presets: set[str] = set()
+
+    def add_file(self, path: Path, children: tuple[Path, ...]) -> None:
+        if path.resolve() in children:
+            raise UserError(f"{path} extends itself")
+        extends, settings = read_file(path)
+        if extends:
+            self.add_file(_find(extends, path.parent), (*children, path.resolve()))
+            # A file that extends another names another run.
+            self.values.pop("run.dir", None)
+        self.add(settings)
+        if path.parent == PRESETS:
+            self._from_presets.update(key for key, _, _ in settings)
+
+    def add(self, layer: Iterable[Setting]) -> None:
+        settings = list(layer)
+        given = {key: value for key, _, value in settings if value is not None}
+        self._from_presets -= {key for key, _, _ in settings}
+        for key, value in given.items():
+            if (other := _ALTERNATIVES.get(key, "")) in given:
+                raise UserError(f"set {key} or {other}, not both")
+            self.values.pop(other, None)
+            if str(value) != str(self.values.get(key)):
+                for lapsed in self._from_presets.intersection(_LAPSES.get(key, ())):
+                    self.values.pop(lapsed, None)
+        for key, entry, value in settings:
+            if entry is not None:
+                value = {**self.values.get(key, {}), entry: value}
+                value = {name: item for name, item in value.items() if item is not None}
+            self.values[key] = value
+        self.values = {key: value for key, value in self.values.items() if value is not None}
+
+    def build(self) -> Config:
+        sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
+        for dotted, value in self.values.items():
+            name, key = dotted.split(".")
+            sections[name][key] = value
+        try:
+            config = Config.model_validate(sections)
+        except ValidationError as error:
+            raise UserError("\n".join(_explain(problem) for problem in error.errors())) from None
+        if "model.kv_heads" in self._from_presets:
+            config = config.replace({"model.kv_heads": math.gcd(config.model.kv_heads, config.model.heads)})
+        return derive(config)
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    return f"{key}={problem['input']}: {problem['msg'].removeprefix('Value error, ').removeprefix('Input ')}"

@@ -1,0 +1,240 @@
+"""Every config key, with its type, default and meaning. The defaults are the `decoder` recipe."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue
+
+from .fields import (
+    DERIVED,
+    AnyCase,
+    Count,
+    Fraction,
+    NotNegative,
+    Positive,
+    Section,
+    Size,
+    Switch,
+    Text,
+    builtin_or_plugin,
+)
+
+
+class RunConfig(Section):
+    dir: Text = ""
+    """Where the run lives. Default: `runs/<config name>`."""
+    seed: Count = 0
+    """The one seed: initial weights, data order and dropout."""
+    branch_from: Text | None = None
+    """A checkpoint (or a run, for its newest) to continue from under this config, optimizer state included.
+    Steps keep counting from the checkpoint's."""
+
+
+class DataConfig(Section):
+    path: Text | None = None
+    """A prepared dataset: a folder or an fsspec URL. `python-stdlib` is prepared on first use from the
+    source of Python's standard library."""
+    mix: dict[Text, Positive] | None = None
+    """Instead of `data.path`, a mapping of datasets to weights."""
+    seq_len: Size = 256
+    """Tokens per sequence."""
+    mask_documents: bool = False
+    """Keep attention from crossing between documents that are packed into one sequence."""
+    skip_batches: Count = 0
+    """Batches to leave out where this run starts or branches, to step over bad data."""
+    cache_dir: Text | None = None
+    """Where each node caches a remote dataset."""
+    cache_gib: Positive = 50
+    """Bound on that cache."""
+
+    @property
+    def sources(self) -> dict[str, float]:
+        return dict(self.mix or ({self.path: 1.0} if self.path else {}))
+
+
+class ModelConfig(Section):
+    layers: Annotated[Size, Field(le=10_000)] = 4
+    """Number of blocks."""
+    width: Size = 256
+    """Size of the residual stream."""
+    heads: Size = DERIVED
+    """Query heads. Default: as many heads of size 64 or more as divide the width."""
+    kv_heads: Size = DERIVED
+    """Key-value heads: 1 is multi-query attention, a divisor of `heads` grouped-query. Default: `heads`."""
+    head_size: Size = DERIVED
+    """Size of one head. Default: width / heads."""
+    ffn_width: Size = DERIVED
+    """Hidden size of the feed-forward. Default: 4 x width; for `swiglu` 2/3 of that, rounded up to 64."""
+    vocab_size: Size = DERIVED
+    """Rows of the embedding. Default: the dataset's vocabulary."""
+    position: Annotated[Literal["rope", "alibi", "sinusoidal", "learned", "none"], AnyCase] = "rope"
+    """How the model knows the order of tokens."""
+    rope_base: Positive = 10_000
+    """Base of the rotary wavelengths."""
+    max_positions: Size = DERIVED
+    """Rows of the `learned` position table. Default: `data.seq_len`."""
+    window: Size | None = None
+    """A token attends to itself and at most `window - 1` tokens before it."""
+    norm: Annotated[Literal["rms", "layer"], AnyCase] = "rms"
+    """RMSNorm or LayerNorm."""
+    norm_place: Annotated[Literal["pre", "post"], AnyCase] = "pre"
+    """Normalise the input of each branch, or the residual stream after it."""
+    norm_eps: Positive = 1e-6
+    """Added to the variance."""
+    qk_norm: bool = True
+    """RMS-normalise each head's queries and keys."""
+    bias: bool = False
+    """Biases in the blocks' linear layers."""
+    mixer: Annotated[str, builtin_or_plugin("attention")] = "attention"
+    """What mixes tokens: `attention`, or `package.module:Class` of your own."""
+    mixer_options: dict[str, JsonValue] = Field(default={})
+    """Keyword arguments for your own mixer."""
+    ffn: Annotated[str, builtin_or_plugin("swiglu", "gelu", "gelu_tanh", "relu")] = "swiglu"
+    """The feed-forward: `swiglu`, `gelu`, `gelu_tanh`, `relu`, or `package.module:Class` of your own."""
+    ffn_options: dict[str, JsonValue] = Field(default={})
+    """Keyword arguments for your own feed-forward."""
+    tie_embeddings: bool = False
+    """Share the input and output embeddings."""
+    dropout: Fraction = 0
+    """Applied to the embeddings and to the output of each branch."""
+    init: Annotated[Literal["zero", "gpt2"], AnyCase] = "zero"
+    """`zero`: unit embeddings, fan-in matrices, and output projections that start at zero. `gpt2`: a standard
+    deviation of 0.02, divided by the root of 2 x layers for output projections."""
+
+
+class TrainConfig(Section):
+    steps: Size = 2000
+    """Length of the run in optimizer steps."""
+    tokens: Size | None = None
+    """Instead of `train.steps`, its length in tokens (`2e9` or `2B`), rounded up to a whole step."""
+    batch: Size = 32
+    """Sequences per optimizer step over the whole job."""
+    micro_batch: Size | None = None
+    """Most sequences per forward pass on one rank. Default: what fits the device."""
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
+    """Type of weights and activations. Gradients, master weights and moments are always fp32. `auto` is bf16
+    where the hardware has it, else fp16 on a GPU and fp32 on a CPU."""
+    compile: Annotated[Literal["auto", True, False], Switch] = "auto"
+    """Compile the blocks and the loss. `auto` does so where there is a compiler and the run is long enough to
+    repay it."""
+    recompute: Annotated[Literal["none", "selective", "full"], AnyCase] = "none"
+    """Save memory by recomputing activations in the backward pass: all but matrix products, or all."""
+    deterministic: bool = False
+    """Use only deterministic GPU kernels, so that a resumed run is bit-identical there too."""
+    stop_at: Size | None = None
+    """Save and exit 0 after this step, leaving the schedule as it is."""
+    patience: Count = 50
+    """Stop as diverged after this many bad steps in a row. 0 never stops."""
+
+
+class OptimConfig(Section):
+    name: Annotated[Literal["muon", "adamw"], AnyCase] = "muon"
+    """`muon` updates the blocks' matrices with Muon and the rest with AdamW."""
+    lr: Positive = DERIVED
+    """Peak learning rate. Muon's updates are scaled to AdamW's size, so both take similar rates.
+    Default: 0.1 / sqrt(width) for Muon; 0.8 / width, at most 0.004, for AdamW."""
+    embedding_lr_scale: Positive = DERIVED
+    """The input embeddings' rate as a multiple of `optim.lr`. Default: sqrt(width) for unit embeddings,
+    else 1."""
+    schedule: Annotated[Literal["wsd", "cosine", "inverse_sqrt"], AnyCase] = "wsd"
+    """What follows the warm-up: a constant rate and then a linear decay, a cosine, or 1 / sqrt(step)."""
+    warmup_steps: Count = DERIVED
+    """Steps of linear warm-up. Default: a twentieth of the run, at most 1,000."""
+    decay_steps: Count = DERIVED
+    """Length of `wsd`'s final decay. Default: 40% of the run."""
+    final_lr_scale: Annotated[float, Field(ge=0, le=1)] = 0
+    """Where `wsd` and `cosine` end, as a multiple of `optim.lr`."""
+    weight_decay: NotNegative = 0.1
+    """Decoupled decay of the blocks' matrices and the output embeddings."""
+    beta1: Fraction = 0.9
+    """AdamW's decay of the first moment."""
+    beta2: Fraction = 0.95
+    """AdamW's decay of the second moment."""
+    eps: Positive = 1e-8
+    """Added to AdamW's denominator."""
+    momentum: Fraction = 0.95
+    """Muon's Nesterov momentum."""
+    clip: NotNegative = 1
+    """Largest gradient norm. 0 does not clip."""
+
+
+class ParallelConfig(Section):
+    tensor: Size = 1
+    """Ranks that split each layer's heads, feed-forward, vocabulary and sequence."""
+    pipeline: Size = 1
+    """Ranks that split the layers. Data parallelism takes the ranks that are left."""
+    zero: Annotated[Count, Field(ge=1, le=3)] = 1
+    """ZeRO stage: data ranks share out the optimizer state (1), also gradients (2), also weights (3)."""
+    schedule: Annotated[Literal["1f1b", "interleaved", "gpipe"], AnyCase] = "1f1b"
+    """Pipeline schedule. `1f1b` becomes `gpipe` when there are fewer micro-batches than stages."""
+    interleave: Annotated[Size, Field(ge=2)] = 2
+    """Stages per rank under the `interleaved` schedule."""
+    offload: bool = False
+    """Keep the optimizer state in host memory and step it on the CPU."""
+    timeout: Positive = 900
+    """Seconds without progress after which the run ends and names the rank that hangs."""
+
+
+class CheckpointConfig(Section):
+    every: Count = 1000
+    """Steps between checkpoints; 0 for none by steps. The last step is always saved."""
+    minutes: NotNegative = 30
+    """Also save when this much time has passed since the last save; 0 for never."""
+    keep: Size = 3
+    """How many of the newest checkpoints to keep, besides those kept for good."""
+    milestone_every: Count = 0
+    """Save at multiples of this step and keep those checkpoints for good."""
+
+
+class EvalConfig(Section):
+    every: Count = 500
+    """Steps between evaluations; 0 for none before the end. The last step is always evaluated."""
+    tokens: Size | None = None
+    """Score only this many validation tokens of each dataset."""
+    prompt: Text | None = None
+    """When training ends, continue this text as a sample."""
+
+
+class LogConfig(Section):
+    seconds: Positive = 10
+    """Time between progress lines when the output is a file."""
+    layers_every: Count = 20
+    """Steps between each layer's weight and gradient norms in TensorBoard; 0 for none."""
+
+
+class Config(Section):
+    run: RunConfig = RunConfig()
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+
+    def to_dict(self) -> dict[str, dict[str, Any]]:
+        """Plain values by section, with None for what has not been derived yet."""
+        return {
+            name: {key: None if value == DERIVED else value for key, value in section.items()}
+            for name, section in self.model_dump().items()
+        }
+
+    def by_key(self) -> dict[str, Any]:
+        """The same values by their dotted keys."""
+        sections = self.to_dict().items()
+        return {f"{name}.{key}": value for name, section in sections for key, value in section.items()}
+
+    def replace(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these dotted keys changed. Nothing is checked, and nothing is derived again."""
+        config = self
+        for dotted, value in values.items():
+            name, key = dotted.split(".")
+            config = config.model_copy(update={name: getattr(config, name).model_copy(update={key: value})})
+        return config
+
+
+SECTIONS: dict[str, type[Section]] = {name: type(section) for name, section in Config()}
+KEYS = {
+    f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
+}
