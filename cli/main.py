@@ -6,6 +6,7 @@ import sys
 import typer
 
 from ..configs import Failure
+from .prepare import prepare
 
 app = typer.Typer(
     help="Train Transformers on anything from a laptop to a Slurm cluster.",
@@ -14,6 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+app.command()(prepare)
 
 
 @app.callback()

@@ -1,0 +1,88 @@
+"""`manyheads prepare`."""
+
+import re
+from typing import Annotated, Any
+
+import typer
+
+from ..configs import UserError
+from .output import JsonFlag, emit
+
+
+def prepare(
+    inputs: Annotated[
+        list[str] | None, typer.Argument(metavar="INPUT...", help="Files, folders, globs or brace ranges.")
+    ] = None,
+    *,
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write the dataset to.")],
+    valid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT", help="Validation data; may be repeated. Without it, some is held out."),
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            help="bytes, words, a SentencePiece .model file, a prepared dataset, or a Hugging Face name or "
+            "folder. Without it, a SentencePiece model is trained."
+        ),
+    ] = None,
+    vocab_size: Annotated[int | None, typer.Option(help="By default it suits the size of the text.")] = None,
+    text_key: Annotated[str, typer.Option(help="The field or column that holds the text.")] = "text",
+    format: Annotated[
+        str | None,
+        typer.Option(
+            help="text, json, csv, tsv, parquet, tar or megatron. By default each file's name tells."
+        ),
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of text that is not UTF-8, such as cp1252.")] = None,
+    skip_bad_records: Annotated[
+        bool, typer.Option("--skip-bad-records", help="Count bad records instead of stopping at one.")
+    ] = False,
+    shard_tokens: Annotated[int | None, typer.Option(help="Tokens in a shard. [default: 2^28]")] = None,
+    workers: Annotated[int | None, typer.Option(help="Processes. By default, one for each core.")] = None,
+    tokenizer_only: Annotated[
+        bool, typer.Option("--tokenizer-only", help="Only train a tokenizer, for several datasets to share.")
+    ] = False,
+    plan: Annotated[
+        bool, typer.Option("--plan", help="For several machines: only fix the tokenizer and the parts.")
+    ] = False,
+    task: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Write share I of N of the planned parts, from 0.")
+    ] = None,
+    finish: Annotated[
+        bool, typer.Option("--finish", help="Join the written parts into the dataset.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Turn text into a tokenized dataset. Run again, it continues where it stopped."""
+    from .. import data
+
+    if sum([tokenizer_only, plan, task is not None, finish]) > 1:
+        raise UserError("give only one of --tokenizer-only, --plan, --task and --finish")
+    if not (inputs or task or finish):
+        raise UserError(f"say what to read: manyheads prepare INPUT... --out {out}")
+    options: dict[str, Any] = {
+        "tokenizer": tokenizer,
+        "vocab_size": vocab_size,
+        "text_key": text_key,
+        "format": format,
+        "encoding": encoding,
+        "skip_bad_records": skip_bad_records,
+        "workers": workers,
+    }
+    if task is not None:
+        if not (share := re.fullmatch(r"(\d+)/(\d+)", task)):
+            raise UserError(f"--task {task} is not of the form I/N, such as 0/8")
+        data.write_parts(out, int(share[1]), int(share[2]), workers=workers)
+        result = {"path": out, "task": task}
+    elif finish:
+        result = data.finish_parts(out)
+    elif tokenizer_only:
+        result = {"path": out, "vocab_size": data.prepare_tokenizer(inputs or [], out, **options).vocab_size}
+    else:
+        options |= {"valid": valid or (), "shard_tokens": shard_tokens}
+        if plan:
+            result = {"path": out, "parts": data.plan_parts(inputs or [], out, **options)}
+        else:
+            result = data.prepare(inputs or [], out, **options)
+    emit(result, as_json)

@@ -1,0 +1,157 @@
+"""A prepared dataset, opened for reading: each split is one long sequence of tokens."""
+
+import hashlib
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..configs import UserError
+from .manifest import MANIFEST, UNFINISHED, Shard, parse_manifest
+from .store import LocalStore, Span, Store
+from .tokenizer import Tokenizer, fingerprint_files, tokenizer_from_files
+
+_READ_AT_ONCE = 2**22
+
+
+class Tokens:
+    """The tokens of a series of shards, numbered from 0."""
+
+    def __init__(self, store: Store, shards: Sequence[Shard], dtype: str) -> None:
+        self._store, self._shards, self._dtype = store, shards, np.dtype(dtype)
+        self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, ranges: Iterable[tuple[int, int]]) -> np.ndarray:
+        """The ranges, each a start and a length, end to end. The last token is followed by the first."""
+        spans, total = [], len(self)
+        for start, length in ranges:
+            while length:
+                start %= total
+                number = bisect_right(self._starts, start) - 1
+                shard, first = self._shards[number], start - self._starts[number]
+                taken = min(length, shard.tokens - first)
+                spans.append(Span(shard, first, first + taken))
+                start, length = start + taken, length - taken
+        return np.frombuffer(b"".join(self._store.read_spans(spans, self._dtype.itemsize)), self._dtype)
+
+    def scan(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
+        stop = len(self) if stop is None else stop
+        for at in range(start, stop, _READ_AT_ONCE):
+            yield self.read([(at, min(_READ_AT_ONCE, stop - at))])
+
+
+class Dataset:
+    def __init__(self, path: str | Path, *, cache_dir: str | None = None, cache_gib: float = 0) -> None:
+        self.path = str(path)
+        self._store = _open_store(self.path, cache_dir, cache_gib)
+        try:
+            self.manifest = parse_manifest(self._store.read_file(MANIFEST), f"{path}/{MANIFEST}")
+        except FileNotFoundError:
+            raise _not_a_dataset(self.path) from None
+        splits = self.manifest.splits
+        self._shards = [shard for split in splits.values() for shard in split.shards]
+        self._store.admit(self._shards)
+        dtype = self.manifest.vocabulary.dtype
+        self.splits = {name: Tokens(self._store, split.shards, dtype) for name, split in splits.items()}
+        self.fingerprint = self.manifest.fingerprint
+        self.tokens = len(self.splits["train"])
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        files, vocabulary = {}, self.manifest.vocabulary
+        for name in vocabulary.files:
+            try:
+                files[name] = self._store.read_file(name)
+            except FileNotFoundError:
+                raise self._store.fault(name, "is missing") from None
+        if fingerprint_files(files) != vocabulary.fingerprint:
+            raise self._store.fault(" or ".join(files), "was altered")
+        return tokenizer_from_files(files, self.path)
+
+    def verify(self) -> None:
+        """Read every byte of every file, and compare with the manifest."""
+        _ = self.tokenizer
+        for shard in self._shards:
+            sha256, step = hashlib.sha256(), 8 * _READ_AT_ONCE
+            for offset in range(0, shard.size, step):
+                sha256.update(self._store.read_range(shard, min(step, shard.size - offset), offset))
+            if sha256.hexdigest() != shard.sha256:
+                raise self._store.altered(shard)
+
+
+def is_dataset(path: str | Path) -> bool:
+    """Whether `path` is a URL or a folder that `prepare` wrote to, even if it has not finished."""
+    return _is_url(str(path)) or any((Path(path).expanduser() / n).exists() for n in (MANIFEST, UNFINISHED))
+
+
+def describe(path: str | Path, verify: bool = False) -> dict[str, Any]:
+    dataset = Dataset(path)
+    if verify:
+        dataset.verify()
+    manifest = dataset.manifest
+    train, valid = manifest.splits["train"], manifest.splits["valid"]
+    return {
+        "path": dataset.path,
+        "documents": train.documents,
+        "tokens": train.tokens,
+        "bytes": train.bytes,
+        "valid_documents": valid.documents,
+        "valid_tokens": valid.tokens,
+        "valid_bytes": valid.bytes,
+        "skipped": manifest.skipped,
+        "tokenizer": manifest.vocabulary.kind,
+        "vocab_size": manifest.vocabulary.size,
+        "shards": len(train.shards) + len(valid.shards),
+        "fingerprint": dataset.fingerprint,
+    } | ({"verified": True} if verify else {})
+
+
+def dump(path: str | Path, split: str) -> Iterator[dict[str, Any]]:
+    """The split's records, decoded, in order."""
+    dataset = Dataset(path)
+    if split not in dataset.splits:
+        raise UserError(f"{path} has no split {split!r}; use {' or '.join(dataset.splits)}")
+    tokenizer = dataset.tokenizer
+    document: list[int] = []
+    for tokens in dataset.splits[split].scan():
+        start = 0
+        for end in np.flatnonzero(tokens == tokenizer.eos_id).tolist():
+            yield {"text": tokenizer.decode(document + tokens[start:end].tolist())}
+            document, start = [], end + 1
+        document += tokens[start:].tolist()
+
+
+def _is_url(path: str) -> bool:
+    return "://" in path
+
+
+def _open_store(path: str, cache_dir: str | None, cache_gib: float) -> Store:
+    if path.startswith("file://") or not _is_url(path):
+        return LocalStore(path.removeprefix("file://"))
+    from .remote import RemoteStore
+
+    return RemoteStore(path, cache_dir, cache_gib)
+
+
+def _not_a_dataset(path: str) -> UserError:
+    local = Path(path).expanduser()
+    if (local / UNFINISHED).exists():
+        return UserError(
+            f"the dataset {path} is unfinished; run the same `manyheads prepare` again to finish it"
+        )
+    if not _is_url(path) and not local.exists():
+        return UserError(
+            f"the dataset {path} does not exist; make it with `manyheads prepare INPUT --out {path}`"
+        )
+    source = "INPUT" if _is_url(path) else path
+    return UserError(
+        f"{path} is not a prepared dataset, as it has no {MANIFEST}; "
+        f"make one with `manyheads prepare {source} --out DIR`"
+    )

@@ -1,0 +1,65 @@
+"""A worker's job: from a chunk of input to its tokens."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..configs import UserError
+from .pieces import Piece, Reading, documents
+from .tokenizer import Tokenizer
+
+
+class Passage(NamedTuple):
+    """The measures of a document, or of one piece of a long one."""
+
+    tokens: int
+    bytes: int
+    starts: bool
+    ends: bool
+
+
+class Encoded(NamedTuple):
+    tokens: np.ndarray
+    passages: np.ndarray  # One row for each Passage, in order.
+    skipped: list[str]  # Why, for each bad record.
+
+
+def encode_chunk(tokenizer: Tokenizer, reading: Reading, chunk: list[Piece]) -> Encoded:
+    width = tokenizer.dtype.itemsize
+    eos = np.array(tokenizer.eos_id, tokenizer.dtype).tobytes()
+    packs, passages, skipped = [], [], []
+    for piece in documents(chunk, reading):
+        if piece.kind == "text":
+            packed, size = _pack_text(tokenizer, piece), len(piece.data)
+        elif piece.kind == "ids":
+            packed, size = _pack_ids(tokenizer, piece)
+        else:
+            skipped.append(piece.complaint)
+            if not (piece.before and piece.ends):  # The last piece of a long document still ends it.
+                continue
+            packed, size = b"", 0
+        packs.append(packed + eos if piece.ends else packed)
+        passages.append((len(packs[-1]) // width, size, not piece.before, piece.ends))
+    tokens = np.frombuffer(b"".join(packs), tokenizer.dtype)
+    return Encoded(tokens, np.array(passages, np.int64).reshape(-1, len(Passage._fields)), skipped)
+
+
+def _pack_text(tokenizer: Tokenizer, piece: Piece) -> bytes:
+    if piece.before:
+        # Tokenizers treat the start of a text specially, so start one character early and drop its ids.
+        context, packed = tokenizer.pack(piece.before), tokenizer.pack(piece.before + piece.data)
+        if packed.startswith(context):
+            return packed[len(context) :]
+    return tokenizer.pack(piece.data)
+
+
+def _pack_ids(tokenizer: Tokenizer, piece: Piece) -> tuple[bytes, int]:
+    ids = np.frombuffer(piece.data, "<u4")
+    if len(ids) and ids.max() >= tokenizer.vocab_size:
+        raise UserError(
+            f"{piece.path}, document {piece.line}: the token id {ids.max():,} is outside the vocabulary of "
+            f"{tokenizer.vocab_size:,}; give the tokenizer that made this file"
+        )
+    if piece.ends and len(ids) and ids[-1] == tokenizer.eos_id:
+        ids = ids[:-1]
+    return ids.astype(tokenizer.dtype).tobytes(), tokenizer.count_bytes(ids)

@@ -1,0 +1,83 @@
+"""Hugging Face tokenizers, through the `tokenizers` library alone."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ..configs import UserError
+from .tokenizer import (
+    CHAT_TEMPLATE_FILE,
+    FILES,
+    HUGGING_FACE_FILE,
+    HUGGING_FACE_SETTINGS,
+    Ids,
+    Tokenizer,
+    load_tokenizer,
+)
+
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+
+
+class HuggingFace(Tokenizer):
+    kind = "huggingface"
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self._library = tokenizers.Tokenizer.from_buffer(files[HUGGING_FACE_FILE])
+        self._library.no_truncation()
+        self._library.no_padding()
+        self._library.encode_special_tokens = True
+        vocabulary = self._library.get_vocab()
+        self.vocab_size = max(vocabulary.values()) + 1
+
+        settings, special, model = (json.loads(files.get(name, "{}")) for name in HUGGING_FACE_SETTINGS)
+        self._eos = self._find_eos(special | settings, model)
+        self.eos_id = vocabulary[self._eos]
+        settings = json.dumps(special | settings | {"eos_token": self._eos}, indent=2, sort_keys=True)
+        self._files = {name: files[name] for name in (HUGGING_FACE_FILE, CHAT_TEMPLATE_FILE) if name in files}
+        self._files[HUGGING_FACE_SETTINGS[0]] = settings.encode()
+
+    def _find_eos(self, settings: dict[str, Any], model: dict[str, Any]) -> str:
+        named = [settings.get("eos_token"), model.get("eos_token_id"), settings.get("sep_token")]
+        for token in [*named, *_USUAL_ENDS]:
+            if isinstance(token, dict):
+                token = token.get("content")
+            elif isinstance(token, int) and token >= 0:
+                token = self._library.id_to_token(token)
+            if isinstance(token, str) and self._library.token_to_id(token) is not None:
+                return token
+        raise ValueError(
+            f"it has no token to end documents with; set eos_token in {HUGGING_FACE_SETTINGS[0]}"
+        )
+
+    def encode(self, text: str) -> list[int]:
+        ids = self._library.encode(text, add_special_tokens=False).ids
+        if self.eos_id not in ids:
+            return ids
+        # Some vocabularies, such as T5's, also hold eos as an ordinary piece. Cut the text inside it.
+        inside = f"(?<={re.escape(self._eos[0])})(?={re.escape(self._eos[1:])})"
+        parts = (self._library.encode(part, add_special_tokens=False).ids for part in re.split(inside, text))
+        return [number for part in parts for number in part if number != self.eos_id]
+
+    def decode(self, ids: Ids) -> str:
+        return self._library.decode(self._text_ids(ids), skip_special_tokens=False)
+
+    def files(self) -> dict[str, bytes]:
+        return dict(self._files)
+
+
+def download_tokenizer(name: str) -> Tokenizer:
+    import huggingface_hub
+
+    try:
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=list(FILES))
+    except Exception as error:  # The hub's errors share no base class with its HTTP client's.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"--tokenizer {name} is not `bytes`, `words`, a file or a folder, and could not be fetched "
+            f"from Hugging Face: {cause}"
+        ) from None
+    return load_tokenizer(Path(str(folder)))

@@ -1,0 +1,113 @@
+"""From what the user typed to the files that it means, in a fixed order, each with its format."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from braceexpand import braceexpand
+
+from ..configs import UserError
+
+FORMATS = ("text", "json", "csv", "tsv", "parquet", "tar", "megatron")
+
+_BY_SUFFIX = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson", ".jsonlines"], "json"),
+    **dict.fromkeys([".tsv", ".tab"], "tsv"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".tar", ".tgz"], "tar"),
+    ".csv": "csv",
+}
+_COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
+_UNREADABLE = {
+    **dict.fromkeys([".zip", ".7z", ".rar", ".lz4"], "unpack it first"),
+    **dict.fromkeys([".xlsx", ".xls", ".ods"], "save it as CSV"),
+    **dict.fromkeys([".pdf", ".doc", ".docx", ".epub"], "convert it to plain text"),
+    ".arrow": "convert it to Parquet",
+}
+_LITTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+class InputFile(NamedTuple):
+    path: str
+    format: str
+    compression: str | None
+    size: int
+
+    @property
+    def text_size(self) -> int:
+        """A guess at the bytes of text within, for dividing work."""
+        return self.size * (3 if self.compression else 2 if self.format in ("parquet", "megatron") else 1)
+
+
+def find_files(inputs: Sequence[str | Path], format: str | None, exclude: Path) -> list[InputFile]:
+    """Each file once, in the order given; those of a folder or glob by name. Nothing under `exclude`."""
+    if format not in (None, *FORMATS):
+        raise UserError(f"--format {format} is unknown; use one of {', '.join(FORMATS)}")
+    files: dict[str, InputFile] = {}
+    for given in map(str, inputs):
+        paths = [path for match in _matches(given) for path in _walk(match, exclude.resolve(), ())]
+        if not paths:
+            raise UserError(f"{given} holds no files to read")
+        for path in paths:
+            file = _identify(path, format)
+            files.setdefault(os.path.realpath(file.path), file)
+    return list(files.values())
+
+
+def _matches(given: str) -> Iterator[Path]:
+    if "://" in given:
+        raise UserError(f"{given} is a URL, but `prepare` reads local files; download it first")
+    try:
+        patterns = [given] if os.path.lexists(given) else braceexpand(given, escape=False)
+    except ValueError:  # Unbalanced braces.
+        patterns = [given]
+    for pattern in map(os.path.expanduser, patterns):
+        if os.path.lexists(pattern):
+            yield Path(pattern)
+        elif os.path.lexists(f"{pattern}.idx"):  # Megatron names a dataset without its suffixes.
+            yield Path(f"{pattern}.idx")
+        elif found := glob.glob(pattern, recursive=True):  # noqa: PTH207 (Path.glob refuses absolute patterns)
+            yield from map(Path, sorted(found, key=_natural))
+        else:
+            raise UserError(f"{pattern} {'matches no file' if glob.has_magic(pattern) else 'does not exist'}")
+
+
+def _walk(path: Path, exclude: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    if path.is_file():
+        yield path.absolute()
+    elif not path.is_dir():
+        what = "a pipe or a device, which cannot be read twice" if path.exists() else "a link to nothing"
+        raise UserError(f"{path} is {what}; give an ordinary file")
+    elif (real := path.resolve()) != exclude and real not in above:
+        try:
+            names = [child.name for child in path.iterdir()]
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}") from None
+        for name in sorted(names, key=_natural):
+            if not name.startswith(".") and name not in _LITTER:
+                yield from _walk(path / name, exclude, (*above, real))
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    """Sorts `part-2` before `part-10`."""
+    return [int(run) if odd % 2 else run for odd, run in enumerate(re.split(r"(\d+)", name))], name
+
+
+def _identify(path: Path, format: str | None) -> InputFile:
+    suffix = path.suffix.lower()
+    if format == "megatron" or (not format and suffix in (".bin", ".idx")):
+        index, tokens = path.with_suffix(".idx"), path.with_suffix(".bin")
+        if not (index.is_file() and tokens.is_file()):
+            raise UserError(
+                f"{path} is not half of a Megatron dataset, which needs {tokens.name} and {index.name}"
+            )
+        return InputFile(str(tokens), "megatron", None, tokens.stat().st_size)
+    compression = _COMPRESSIONS.get(suffix)
+    if compression and suffix not in _BY_SUFFIX:
+        suffix = Path(path.stem).suffix.lower()
+    if suffix in _UNREADABLE and not format:
+        raise UserError(f"{path} is a {suffix} file, which `prepare` does not read; {_UNREADABLE[suffix]}")
+    return InputFile(str(path), format or _BY_SUFFIX.get(suffix, "text"), compression, path.stat().st_size)

@@ -1,0 +1,136 @@
+"""The manifest: what a dataset holds, and in which shards. docs/dataset-format.md specifies it."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..configs import UserError
+
+MANIFEST = "manifest.json"
+UNFINISHED = "unfinished"  # The folder in which `prepare` keeps its progress.
+FORMAT = "manyheads-dataset"
+VERSION = 1
+
+_PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+class Shard(NamedTuple):
+    name: str
+    tokens: int
+    size: int
+    index_at: int  # Where in the file the table of checksums starts.
+    salt: int  # Mixed into that table, so that it vouches for this shard and no other.
+    sha256: str
+
+
+class Split(NamedTuple):
+    documents: int
+    bytes: int | None  # Of the text, in UTF-8.
+    shards: list[Shard]
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+
+class Vocabulary(NamedTuple):
+    """What training must know of the tokenizer without loading it."""
+
+    kind: str
+    size: int
+    eos_id: int
+    fingerprint: str
+    files: list[str]
+
+    @property
+    def dtype(self) -> str:
+        return token_dtype(self.size)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    vocabulary: Vocabulary
+    splits: dict[str, Split]
+    skipped: int
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names the content, wherever the dataset is kept."""
+        shards = {
+            name: [(shard.tokens, shard.sha256) for shard in split.shards]
+            for name, split in self.splits.items()
+        }
+        return digest([self.vocabulary, shards])
+
+    def serialize(self) -> bytes:
+        splits = {
+            name: split._asdict() | {"shards": [shard._asdict() for shard in split.shards]}
+            for name, split in self.splits.items()
+        }
+        fields = {
+            "format": FORMAT,
+            "version": VERSION,
+            "records": "text",
+            "fingerprint": self.fingerprint,
+            "vocabulary": self.vocabulary._asdict(),
+            "skipped": self.skipped,
+            "splits": splits,
+        }
+        return json.dumps(fields, indent=1).encode() + b"\n"
+
+
+def parse_manifest(data: bytes, where: str) -> Manifest:
+    try:
+        fields = json.loads(data)
+        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+            raise UserError(f"{where} is not the manifest of a dataset made by `manyheads prepare`")
+        if fields["version"] > VERSION or fields["records"] != "text":
+            raise UserError(
+                f"{where} has {fields['records']} records in format version {fields['version']}, but this "
+                f"manyheads reads text records up to version {VERSION}; upgrade manyheads"
+            )
+        splits = {name: _split(**fields["splits"][name]) for name in ("train", "valid")}
+        manifest = Manifest(Vocabulary(**fields["vocabulary"]), splits, fields["skipped"])
+        for name in [
+            *manifest.vocabulary.files,
+            *(s.name for split in splits.values() for s in split.shards),
+        ]:
+            if not _PLAIN_NAME.fullmatch(name):
+                raise ValueError(f"{name!r} is not the name of a file inside the dataset")
+        if manifest.fingerprint != fields["fingerprint"]:
+            raise ValueError("its contents do not match its fingerprint")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(f"{where} is damaged ({error}); copy or prepare the dataset again") from None
+    return manifest
+
+
+def _split(documents: int, bytes: int | None, shards: list[dict[str, Any]]) -> Split:
+    split = Split(documents, bytes, [Shard(**shard) for shard in shards])
+    for shard in split.shards:
+        if not (0 < shard.tokens < shard.index_at < shard.size and 0 <= shard.salt < 2**32):
+            raise ValueError(f"the sizes given for {shard.name} are impossible")
+    return split
+
+
+def token_dtype(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 2**16 else "<u4"
+
+
+def digest(value: Any) -> str:
+    """A short name for any value that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """After a crash the file is either as it was or complete."""
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

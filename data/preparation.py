@@ -1,0 +1,156 @@
+"""`prepare`: plan the parts, write them, and join them into a dataset, on one machine or on several."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import astuple
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..configs import Failure, UserError
+from .dataset import Dataset, Tokens, describe
+from .encoding import encode_chunk
+from .holdout import Tally, find_tail
+from .manifest import MANIFEST, UNFINISHED, Manifest, Shard, Split, write_atomically
+from .parts import PartWriter, State, finished_state
+from .plan import Plan, plan_parts
+from .progress import show_progress
+from .shards import ShardSeries
+from .store import LocalStore
+from .tokenizer import Numbers, Tokenizer, load_tokenizer
+from .workers import Workers, count_workers
+
+log = logging.getLogger("manyheads")
+
+_WORKERS_PER_READER = 4  # About as many as one thread that decompresses xz can feed.
+
+
+def prepare(
+    inputs: Sequence[str | Path], out: str | Path, *, workers: int | None = None, **options: Any
+) -> dict[str, Any]:
+    """Turn files, folders and globs into a dataset, and describe it. The options are those of `plan_parts`.
+
+    Run again, it continues what was interrupted and leaves alone what is finished.
+    """
+    plan_parts(inputs, out, workers=workers, **options)
+    write_parts(out, workers=workers)
+    return finish_parts(out)
+
+
+def write_parts(out: str | Path, task: int = 0, tasks: int = 1, *, workers: int | None = None) -> None:
+    """Write every `tasks`th part of the plan in `out`, starting with number `task`."""
+    out = Path(out).expanduser()
+    if not 0 <= task < tasks:
+        raise UserError(f"there is no task {task} of {tasks}; they are counted from 0")
+    if (out / MANIFEST).exists():
+        return
+    plan, tokenizer = Plan.load(out), load_tokenizer(out)
+    parts, count = plan.parts[task::tasks], count_workers(workers)
+    with (
+        _writing(out),
+        Workers(count, partial(encode_chunk, tokenizer, plan.reading)) as pool,
+        show_progress("tokenizing", sum(file.size for part in parts for file in part.files)) as advance,
+        ThreadPoolExecutor(-(-count // _WORKERS_PER_READER)) as readers,
+    ):
+        writer = PartWriter(out, plan.reading, tokenizer.dtype, plan.shard_tokens, pool, advance)
+        try:
+            for part in as_completed([readers.submit(writer.write, part) for part in parts]):
+                part.result()
+        finally:
+            readers.shutdown(wait=False, cancel_futures=True)
+            pool.close()
+
+
+def finish_parts(out: str | Path) -> dict[str, Any]:
+    """Write the manifest, once every part is written, and describe the dataset."""
+    folder = Path(out).expanduser()
+    with _writing(folder):
+        if not (folder / MANIFEST).exists():
+            write_atomically(folder / MANIFEST, _join(folder).serialize())
+        if (folder / UNFINISHED).exists():
+            listed = {
+                shard.name for split in Dataset(folder).manifest.splits.values() for shard in split.shards
+            }
+            for path in [*folder.glob("*.tar"), *folder.glob("*.partial")]:
+                if path.name not in listed:
+                    path.unlink()
+            shutil.rmtree(folder / UNFINISHED)
+    return describe(out)
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(
+            f"cannot write to {out}: {error.strerror}; once it can be, run the command again"
+        ) from None
+
+
+def _join(out: Path) -> Manifest:
+    plan, tokenizer = Plan.load(out), load_tokenizer(out)
+    states: dict[str, State] = {}
+    for part in plan.parts:
+        if (state := finished_state(part, out)) is None:
+            raise UserError(
+                f"part {part.name} of {out} is unfinished; run the same `manyheads prepare` again"
+            )
+        states[part.name] = state
+    tallies, shards = {"train": Tally(), "valid": Tally()}, {"train": [], "valid": []}
+    for name, state in states.items():
+        split = name.partition("-")[0]
+        tallies[split].add(*astuple(state.kept))
+        tallies["valid"].add(*astuple(state.held))
+        shards[split] += state.shards
+    skipped = sum(state.skipped for state in states.values())
+    if skipped:
+        log.warning(f"skipped {skipped:,} bad records")
+    if tallies["train"].tokens == tallies["train"].documents:
+        for path in out.glob("*.tar"):
+            path.unlink()
+        raise UserError(
+            "the inputs hold no text" + (f": all {skipped:,} records were bad" if skipped else "")
+        )
+
+    if plan.parts[0].held_share:
+        with ShardSeries(out / "valid-00000", tokenizer.dtype.str, plan.shard_tokens, []) as valid:
+            for part in plan.parts:
+                valid.write(np.fromfile(part.work_file(out, "held"), tokenizer.dtype))
+            valid.write(_move_tail(out, shards["train"], tallies["train"], tallies["valid"], tokenizer))
+        shards["valid"] = valid.done
+    known = not isinstance(tokenizer, Numbers)
+    splits = {
+        name: Split(t.documents, t.bytes if known else None, shards[name]) for name, t in tallies.items()
+    }
+    return Manifest(tokenizer.vocabulary, splits, skipped)
+
+
+def _move_tail(
+    out: Path, shards: list[Shard], train: Tally, valid: Tally, tokenizer: Tokenizer
+) -> np.ndarray:
+    """If too little was held out, take the tail off `shards` and give it. Their files are left untouched."""
+    tokens = Tokens(LocalStore(str(out)), list(shards), tokenizer.dtype.str)
+    cut = find_tail(tokens, valid.tokens, tokenizer)
+    tail = tokens.read([(cut, len(tokens) - cut)])
+    if not len(tail):
+        return tail
+    moved = int((tail == tokenizer.eos_id).sum()), len(tail), tokenizer.count_bytes(tail)
+    valid.add(*moved)
+    train.add(*(-amount for amount in moved))
+    start = len(tokens)
+    while start >= cut:
+        start -= shards.pop().tokens
+    with ShardSeries(out / "train-last", tokenizer.dtype.str, len(tokens), []) as rest:
+        for block in tokens.scan(start, cut):
+            rest.write(block)
+        if tokens.read([(cut - 1, 1)])[0] != tokenizer.eos_id:
+            rest.write(np.array([tokenizer.eos_id], tokenizer.dtype))
+            train.add(1, 1, 0)
+    shards += rest.done
+    return tail

@@ -1,0 +1,120 @@
+"""Opening an input file, whatever its compression and encoding, and handing it to its format's reader."""
+
+import bz2
+import codecs
+import gzip
+import io
+import itertools
+import json
+import lzma
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..configs import UserError
+from .archives import read_megatron, read_tar
+from .inputs import InputFile
+from .jsonfiles import read_json
+from .pieces import CHUNK, BadRecord, Piece, Reading, cut_text, line_text
+from .tables import read_csv, read_parquet
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_PIECE_COST = 64  # Counted for every piece, so that a chunk of empty documents is bounded too.
+_DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
+    None: lambda raw: raw,
+    "gzip": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    # The default window refuses what `zstd --long=31` writes.
+    "zstd": partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}),
+}
+
+
+def read_file(file: InputFile, reading: Reading, advance: Callable[[int], None]) -> Iterator[Piece]:
+    """The file's pieces, in order. `advance` is told how many more of its bytes on disk are done."""
+    try:
+        with Path(file.path).open("rb") as raw, _DECOMPRESSORS[file.compression](raw) as stream:
+            done = unreported = 0
+            for piece in _read(stream, file, reading):
+                yield piece
+                if (unreported := unreported + len(piece.data)) >= CHUNK:
+                    reached = max(done, raw.tell())
+                    advance(reached - done)
+                    done, unreported = reached, 0
+            advance(file.size - done)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        raise UserError(f"cannot read {file.path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def in_chunks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    chunk, size = [], 0
+    for piece in pieces:
+        chunk.append(piece)
+        size += len(piece.data) + _PIECE_COST
+        if size >= CHUNK * 3 // 4:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _read(stream: BinaryIO, file: InputFile, reading: Reading) -> Iterator[Piece]:
+    path, key = file.path, reading.text_key
+    match file.format:
+        case "parquet":
+            return read_parquet(stream, path, key)
+        case "tar":
+            return read_tar(stream, path, key, lambda data: _utf8(io.BytesIO(data), path, reading.encoding))
+        case "megatron":
+            return read_megatron(stream, path)
+    blocks = _utf8(stream, path, reading.encoding)
+    match file.format:
+        case "json":
+            return read_json(blocks, path, key)
+        case "csv" | "tsv":
+            return read_csv(blocks, path, key, "," if file.format == "csv" else "\t")
+    return _read_text(blocks, path, reading)
+
+
+def _utf8(stream: BinaryIO, path: str, encoding: str | None) -> Iterator[bytes]:
+    """The stream in blocks of UTF-8, without a byte-order mark. A mark outranks `encoding`."""
+    head = stream.read(CHUNK)
+    blocks = itertools.chain([head.removeprefix(codecs.BOM_UTF8)], iter(partial(stream.read, CHUNK), b""))
+    marked = json.detect_encoding(head)
+    encoding = encoding or marked if marked == "utf-8" else marked
+    if codecs.lookup(encoding).name.startswith("utf-8"):
+        yield from blocks
+        return
+    try:
+        yield from map(str.encode, codecs.iterdecode(blocks, encoding))
+    except UnicodeError as error:
+        raise UserError(f"{path} is not {encoding} text: {error}") from None
+
+
+def _read_text(blocks: Iterator[bytes], path: str, reading: Reading) -> Iterator[Piece]:
+    head = next(blocks, b"")
+    if (
+        not reading.format
+        and head.startswith(b"{")
+        and _is_record(head.partition(b"\n")[0], reading.text_key)
+    ):
+        raise UserError(
+            f"{path} is named like plain text but starts like JSON Lines; "
+            "say which it is with --format json or --format text"
+        )
+    return cut_text(itertools.chain([head], blocks), Piece("text", b"", path, 1))
+
+
+def _is_record(line: bytes, key: str) -> bool:
+    try:
+        line_text(line, key)
+    except BadRecord:
+        return False
+    return True

@@ -1,0 +1,179 @@
+"""A dataset behind an fsspec URL: ranged reads with retries, through a cache that a node's ranks share."""
+
+import getpass
+import itertools
+import logging
+import os
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec
+
+from ..configs import Failure, UserError
+from .manifest import Shard, digest
+from .shards import Damaged, read_tokens
+from .store import Span, Store
+
+log = logging.getLogger("manyheads")
+T = TypeVar("T")
+
+# Seconds between attempts: a dropped connection is retried at once, and an outage gets three minutes.
+PAUSES = (0.0, 0.0, 0.0, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30.0, 30.0, 30.0, 30.0)
+_ATTEMPTS_AT_FIRST = 9  # A server that has never answered is more likely mistyped than down.
+_SILENCE = 30  # Seconds without a byte after which an HTTP request counts as failed.
+_CONNECTIONS = 32
+
+
+class Cache:
+    """One sparse file of bounded size, in which address `a` is kept at `a` modulo that size.
+
+    It needs no locks and no bookkeeping, because whoever reads it checks the shard's checksums:
+    bytes that were never written, overwritten or half written are simply a miss.
+    """
+
+    def __init__(self, folder: str | None, gib: float) -> None:
+        self._capacity = int(gib * 2**30)
+        default = Path(tempfile.gettempdir()) / f"manyheads-cache-{getpass.getuser()}"
+        path = (Path(folder).expanduser() if folder else default) / "shards.cache"
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            weakref.finalize(self, os.close, self._descriptor)
+            if os.fstat(self._descriptor).st_size > self._capacity:
+                os.ftruncate(self._descriptor, self._capacity)
+        except OSError as error:
+            raise UserError(f"cannot keep a cache in {path.parent}: {error.strerror}") from None
+
+    def read(self, size: int, address: int) -> bytes:
+        return os.pread(self._descriptor, size, address % self._capacity)
+
+    def write(self, data: bytes, address: int) -> None:
+        start = address % self._capacity
+        room = self._capacity - start
+        status = os.fstatvfs(self._descriptor)
+        if status.f_bavail * status.f_frsize < 2**30:  # The disk's last gigabyte is not ours to take.
+            return
+        with suppress(OSError):  # Such as a quota: the run goes on from the network.
+            os.pwrite(self._descriptor, data[:room], start)
+            os.pwrite(self._descriptor, data[room : self._capacity], 0)
+
+
+class RemoteStore(Store):
+    def __init__(self, url: str, cache_dir: str | None, cache_gib: float) -> None:
+        super().__init__(url)
+        try:
+            self._files, root = fsspec.core.url_to_fs(url, **_options(url))
+        except (ImportError, ValueError) as error:
+            raise UserError(f"cannot read {url}: {error}") from None
+        self._root = root.rstrip("/")
+        self._cache_dir, self._cache_gib = cache_dir, cache_gib
+        self._addresses: dict[str, int] = {}
+        self._answered = False
+        self._honours_ranges = False
+        self._one_at_a_time = threading.Lock()
+
+    @cached_property
+    def _cache(self) -> Cache | None:
+        return Cache(self._cache_dir, self._cache_gib) if self._cache_gib > 0 else None
+
+    def admit(self, shards: Sequence[Shard]) -> None:
+        """Lay the shards end to end in the cache, so that a dataset that fits never evicts itself."""
+        start = int(digest([shard.sha256 for shard in shards[:1]]), 16)
+        starts = itertools.accumulate((shard.size for shard in shards), initial=start)
+        self._addresses = {shard.name: at for shard, at in zip(shards, starts, strict=False)}
+
+    def read_file(self, name: str) -> bytes:
+        return self._retry(name, lambda: self._files.cat_file(f"{self._root}/{name}"))
+
+    def read_range(self, shard: Shard, size: int, offset: int) -> bytes:
+        try:
+            data = self._retry(shard.name, partial(self._request, shard, size, offset))
+        except FileNotFoundError:
+            raise self.fault(shard.name, "is missing") from None
+        whole = len(data) > size
+        if not whole:
+            self._honours_ranges = True
+        if self._cache:
+            self._cache.write(data, self._addresses[shard.name] + (0 if whole else offset))
+        return data[offset : offset + size] if whole else data
+
+    def read_spans(self, spans: Sequence[Span], width: int) -> list[bytes]:
+        results = [self._cached(span, width) for span in spans]
+        missing = [span for span, result in zip(spans, results, strict=True) if not result]
+        with ThreadPoolExecutor(_CONNECTIONS) as threads:
+            fetched = threads.map(partial(self._fetch, width=width), missing)
+            return [result or next(fetched) for result in results]
+
+    def _cached(self, span: Span, width: int) -> bytes:
+        """The span's tokens, or nothing."""
+        if cache := self._cache:
+            base = self._addresses[span.shard.name]
+            with suppress(Damaged):
+                return read_tokens(lambda n, at: cache.read(n, base + at), span.shard, width, *span[1:])
+        return b""
+
+    def _fetch(self, span: Span, width: int) -> bytes:
+        # A server that ignores ranges sends a whole shard, which must not happen 32 times at once.
+        with nullcontext() if self._honours_ranges else self._one_at_a_time:
+            if tokens := self._cached(span, width):
+                return tokens
+            try:
+                return read_tokens(partial(self.read_range, span.shard), span.shard, width, *span[1:])
+            except Damaged:
+                raise self.altered(span.shard) from None
+
+    def _request(self, shard: Shard, size: int, offset: int) -> bytes:
+        """The range, or the whole shard from a server that ignores ranges."""
+        path = f"{self._root}/{shard.name}"
+        try:
+            data = self._files.cat_file(path, start=offset, end=offset + size)
+            if len(data) not in (size, shard.size):
+                raise ConnectionError(f"received {len(data):,} bytes instead of {size:,}")
+        except Exception:
+            # A truncated shard fails like a broken connection; only its size tells them apart.
+            if actual := self._size(path):
+                self.check_size(shard, actual)
+            raise
+        return data
+
+    def _size(self, path: str) -> int | None:
+        with suppress(Exception):
+            return self._files.size(path)
+
+    def _retry(self, name: str, request: Callable[[], T]) -> T:
+        where = f"{self.path.rstrip('/')}/{name}"
+        pauses = iter(PAUSES if self._answered else PAUSES[:_ATTEMPTS_AT_FIRST])
+        while True:
+            try:
+                result = request()
+            except (FileNotFoundError, Failure):
+                raise
+            except Exception as error:  # Each of fsspec's backends has exceptions of its own.
+                cause = str(error) or type(error).__name__
+                if isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403):
+                    raise UserError(f"access to {where} was denied: {cause}") from None
+                if (pause := next(pauses, None)) is None:
+                    raise Failure(f"could not read {where}, after many attempts: {cause}") from None
+                if pause >= 4:
+                    log.warning("reading %s failed (%s); trying again in %.0f s", where, cause, pause)
+                time.sleep(pause)
+            else:
+                self._answered = True
+                return result
+
+
+def _options(url: str) -> dict[str, Any]:
+    if not url.startswith(("http://", "https://")):
+        return {}
+    import aiohttp
+
+    timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE)
+    return {"client_kwargs": {"timeout": timeout, "trust_env": True}}

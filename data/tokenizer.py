@@ -1,0 +1,170 @@
+"""What every tokenizer offers, the three that need no library, and how one is read from its files."""
+
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ..configs import UserError
+from .manifest import Vocabulary, digest, token_dtype
+
+SENTENCEPIECE_FILE = "tokenizer.model"
+HUGGING_FACE_FILE = "tokenizer.json"
+HUGGING_FACE_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+CHAT_TEMPLATE_FILE = "chat_template.jinja"
+PLAIN_FILE = "vocabulary.json"
+FILES = (SENTENCEPIECE_FILE, HUGGING_FACE_FILE, *HUGGING_FACE_SETTINGS, CHAT_TEMPLATE_FILE, PLAIN_FILE)
+
+Ids = Sequence[int] | np.ndarray
+
+
+class Tokenizer(ABC):
+    """Every document is followed by `eos_id`, which `encode` never returns and `decode` leaves out."""
+
+    kind: str
+    vocab_size: int
+    eos_id: int
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, ids: Ids) -> str: ...
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """The files, by name, from which `load_tokenizer` makes this tokenizer again."""
+
+    def pack(self, text: bytes) -> bytes:
+        """The ids of UTF-8 text as they are stored: `encode` for bulk work."""
+        return np.array(self.encode(text.decode()), self.dtype).tobytes()
+
+    def count_bytes(self, ids: Ids) -> int:
+        """The UTF-8 length of the text that the ids stand for."""
+        return len(self.decode(ids).encode())
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return np.dtype(token_dtype(self.vocab_size))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint_files(self.files())
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.kind, self.vocab_size, self.eos_id, self.fingerprint, sorted(self.files()))
+
+    def _text_ids(self, ids: Ids) -> list[int]:
+        """Without eos, and without the padding rows that a model's vocabulary may have."""
+        array = np.asarray(ids, np.int64)
+        return array[(array != self.eos_id) & (array < self.vocab_size)].tolist()
+
+    def _plain_files(self, **settings: object) -> dict[str, bytes]:
+        return {PLAIN_FILE: json.dumps({"kind": self.kind} | settings, indent=0).encode()}
+
+
+class Bytes(Tokenizer):
+    kind, vocab_size, eos_id = "bytes", 257, 256
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, ids: Ids) -> str:
+        return bytes(self._text_ids(ids)).decode(errors="replace")
+
+    def files(self) -> dict[str, bytes]:
+        return self._plain_files()
+
+    def pack(self, text: bytes) -> bytes:
+        return np.frombuffer(text, np.uint8).astype(self.dtype).tobytes()
+
+    def count_bytes(self, ids: Ids) -> int:
+        return len(self._text_ids(ids))
+
+
+class Words(Tokenizer):
+    """Whole words and line ends, as in WikiText and Penn Treebank. Spacing is lost, and so are rare words."""
+
+    kind, eos_id = "words", 0
+    UNKNOWN = "<unk>"  # Those corpora spell it out, so in the text it means what it says.
+    split = staticmethod(re.compile(r"\n|[^ \t\n\r\f\v]+").findall)
+
+    def __init__(self, words: list[str]) -> None:
+        self._words = words
+        self._spellings = ["", self.UNKNOWN, *words]
+        self._ids = {word: number for number, word in enumerate(self._spellings)}
+        self.vocab_size = len(self._spellings)
+
+    def encode(self, text: str) -> list[int]:
+        known, unknown = self._ids.get, self._ids[self.UNKNOWN]
+        return [known(word, unknown) for word in self.split(text)]
+
+    def decode(self, ids: Ids) -> str:
+        text = " ".join(self._spellings[number] for number in self._text_ids(ids))
+        return text.replace(" \n", "\n").replace("\n ", "\n")
+
+    def files(self) -> dict[str, bytes]:
+        return self._plain_files(words=self._words)
+
+
+class Numbers(Tokenizer):
+    """Stands in for the unknown tokenizer of data that came as ids: its text is the ids, written out."""
+
+    kind = "ids"
+
+    def __init__(self, vocab_size: int, eos_id: int) -> None:
+        self.vocab_size, self.eos_id = vocab_size, eos_id
+
+    def encode(self, text: str) -> list[int]:
+        if not all(word.isdecimal() and int(word) < self.vocab_size for word in text.split()):
+            raise UserError(
+                "this data came as token ids without a tokenizer, so text must be ids below "
+                f"{self.vocab_size}, such as '12 7 3'; to use words, prepare it with --tokenizer"
+            )
+        return [int(word) for word in text.split()]
+
+    def decode(self, ids: Ids) -> str:
+        return " ".join(map(str, self._text_ids(ids)))
+
+    def count_bytes(self, ids: Ids) -> int:
+        return 0
+
+    def files(self) -> dict[str, bytes]:
+        return self._plain_files(vocab_size=self.vocab_size, eos_id=self.eos_id)
+
+
+def load_tokenizer(folder: str | Path) -> Tokenizer:
+    """The tokenizer kept in a dataset, a checkpoint or a Hugging Face folder."""
+    return tokenizer_from_files(read_tokenizer_files(Path(folder).expanduser()), str(folder))
+
+
+def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
+
+
+def tokenizer_from_files(files: Mapping[str, bytes], where: str) -> Tokenizer:
+    try:
+        if HUGGING_FACE_FILE in files:
+            from .huggingface import HuggingFace
+
+            return HuggingFace(files)
+        if SENTENCEPIECE_FILE in files:
+            from .subwords import SentencePiece
+
+            return SentencePiece(files[SENTENCEPIECE_FILE])
+        if PLAIN_FILE in files:
+            settings = json.loads(files[PLAIN_FILE])
+            return {plain.kind: plain for plain in (Bytes, Words, Numbers)}[settings.pop("kind")](**settings)
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"cannot use the tokenizer in {where}: {error}") from None
+    raise UserError(f"{where} has no tokenizer: no {SENTENCEPIECE_FILE}, {HUGGING_FACE_FILE} or {PLAIN_FILE}")
+
+
+def fingerprint_files(files: Mapping[str, bytes]) -> str:
+    return digest({name: hashlib.sha256(content).hexdigest() for name, content in files.items()})
