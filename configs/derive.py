@@ -83,13 +83,15 @@ def _check(config: Config) -> None:
             f"data.seq_len={config.data.seq_len} is longer than the learned position table, "
             f"model.max_positions={model.max_positions}"
         )
-    for part, name, options in ("mixer", model.mixer, model.mixer_options), ("ffn", model.ffn, model.ffn_options):
+    for part, name, options in (
+        ("mixer", model.mixer, model.mixer_options),
+        ("ffn", model.ffn, model.ffn_options),
+    ):
         if options and not is_plugin(name):
             raise UserError(f"model.{part}_options is for a class of your own, but model.{part}={name}")
     if config.optim.decay_steps > config.train.steps:
         raise UserError(
-            f"optim.decay_steps={config.optim.decay_steps} is longer than the run, "
-            f"train.steps={config.train.steps}"
+            f"optim.decay_steps={config.optim.decay_steps} is longer than the run, train.steps={config.train.steps}"
         )
     if parallel.pipeline > 1 and parallel.zero > 1:
         raise UserError(

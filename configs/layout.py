@@ -57,9 +57,7 @@ def lay_out(config: Config, ranks: int, largest_micro_batch: int) -> Layout:
     starts = balance(costs, _stage_count(config, parallel.pipeline))
     stages = tuple(range(start, stop) for start, stop in pairwise([*starts, config.model.layers + 2]))
     micro_batch = -(-rows // micro_batches)
-    return Layout(
-        data, parallel.pipeline, parallel.tensor, parallel.zero, schedule, stages, micro_batch, micro_batches
-    )
+    return Layout(data, parallel.pipeline, parallel.tensor, parallel.zero, schedule, stages, micro_batch, micro_batches)
 
 
 def balance(costs: list[float], parts: int) -> list[int]:

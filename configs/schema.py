@@ -235,6 +235,4 @@ class Config(Section):
 
 
 SECTIONS: dict[str, type[Section]] = {name: type(section) for name, section in Config()}
-KEYS = {
-    f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
-}
+KEYS = {f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()}

@@ -1,0 +1,67 @@
+"""Cross-entropy fused with the output layer, so that the whole logits tensor never exists."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Logits per chunk: what stays in a CPU's cache, and what keeps a GPU's matrix units busy.
+CPU_CHUNK, GPU_CHUNK = 2**22, 2**28
+
+# (logits, targets) to (summed loss, its gradient by the logits)
+Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# Each slice of the vocabulary's (log-normaliser, target logit) to those of the whole vocabulary
+Combine = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def score(logits_NV: Tensor, targets_N: Tensor, vocabulary: range, combine: Combine | None) -> tuple[Tensor, Tensor]:
+    """The columns stand for the ids in `vocabulary`, followed by padding."""
+    z_NV = logits_NV.float()
+    columns_V = torch.arange(z_NV.shape[1], device=z_NV.device)
+    if len(vocabulary) < z_NV.shape[1]:
+        z_NV = z_NV.masked_fill(columns_V >= len(vocabulary), -1e30)
+    here_N = (targets_N >= vocabulary.start) & (targets_N < vocabulary.stop)
+    column_N1 = torch.where(here_N, targets_N - vocabulary.start, 0)[:, None]
+    normaliser_N, target_N = z_NV.logsumexp(1), logits_NV.gather(1, column_N1)[:, 0].float() * here_N
+    if combine:
+        normaliser_N, target_N = combine(normaliser_N, target_N)
+    scored_N = targets_N >= 0
+
+    # softmax - one-hot, and zero in the rows that are not scored
+    gradient_NV = (z_NV - torch.where(scored_N, normaliser_N, torch.inf)[:, None]).exp_()
+    if torch.compiler.is_compiling():
+        gradient_NV = gradient_NV - ((columns_V == column_N1) & here_N[:, None]).float()
+    else:
+        gradient_NV.scatter_add_(1, column_N1, -here_N[:, None].float())
+    return ((normaliser_N - target_N) * scored_N).sum(), gradient_NV.to(logits_NV.dtype)
+
+
+def summed_loss(x_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, score: Score) -> Tensor:
+    loss = _ChunkedLoss.apply(x_ND, weight_VD, targets_N, score, torch.is_grad_enabled())
+    assert isinstance(loss, Tensor)
+    return loss
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits are at hand; the backward pass only scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, x_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, score: Score, train: bool) -> Tensor:
+        limit = CPU_CHUNK if x_ND.device.type == "cpu" else GPU_CHUNK
+        chunks = min(len(x_ND), -(-len(x_ND) * len(weight_VD) // limit))
+        losses, dx_ND, dweight_VD = [], torch.empty_like(x_ND), None
+        for x, targets, dx in zip(*(t.tensor_split(chunks) for t in (x_ND, targets_N, dx_ND)), strict=True):
+            loss, dlogits = score(x @ weight_VD.T, targets)
+            losses.append(loss)
+            if train:
+                torch.mm(dlogits, weight_VD, out=dx)
+                part = dlogits.T @ x
+                dweight_VD = part.float() if dweight_VD is None else dweight_VD.add_(part)
+        ctx.save_for_backward(dx_ND, dweight_VD)
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (scale,), (dx_ND, dweight_VD) = grad_outputs, ctx.saved_tensors
+        return (dx_ND.float() * scale).to(dx_ND.dtype), dweight_VD.mul_(scale), None, None, None
