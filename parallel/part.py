@@ -1,0 +1,110 @@
+"""Build one rank's part of a model, a layer at a time."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from ..configs import Config
+from ..model import Block, Head, Network
+from ..model.init import build_plugins, initialise
+from .mesh import Axis
+from .splits import Shard, layer_shards
+
+
+class Part(NamedTuple):
+    network: Network
+    weights: dict[Shard, nn.Parameter]
+    """The trainable weights that this stage owns."""
+    copies: dict[Shard, nn.Parameter]
+    """Its copies of weights that another stage owns, under the owner's name."""
+
+
+def build_part(
+    config: Config,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    layers: Iterable[int] | None = None,
+    tensor: Axis | None = None,
+    fresh: bool = True,
+    on_layer: Callable[[nn.Module], None] | None = None,
+) -> Part:
+    """Unless `fresh`, the weights are left zero for a checkpoint to fill. `on_layer` sees each finished layer."""
+    network = Network(config.model, layers)
+    part, made = Part(network, {}, {}), {}
+    rank, ranks = (tensor.rank, tensor.size) if tensor else (0, 1)
+    for index, layer in network.layers.items():
+        if isinstance(layer, Block):
+            build_plugins(layer, index - 1, config.model, config.run.seed)
+        shards = layer_shards(layer, network.layer_name(index), config.model, rank, ranks)
+        replacements, replicated = {}, []
+        for local_name, shard in shards.items():
+            old = layer.get_parameter(local_name)
+            owner = shard._replace(name=network.shared.get(shard.name, shard.name))
+            if owner not in made:
+                values = _values(old, owner, config, device, dtype, fresh)
+                made[owner] = nn.Parameter(values, old.requires_grad)
+                if old.requires_grad:
+                    (part.weights if owner == shard else part.copies)[owner] = made[owner]
+                    replicated += [made[owner]] if shard.dim is None else []
+            replacements[old] = made[owner]
+        for module in layer.modules():
+            for name, old in list(module.named_parameters(recurse=False)):
+                setattr(module, name, replacements.get(old, old))
+        layer.to(device)
+
+        if isinstance(layer, Head):
+            shard = shards["weight"]
+            layer.vocabulary = range(shard.corner[0], shard.corner[0] + shard.valid[0].stop)
+        if tensor and tensor.size > 1:
+            from .tensor import split_layer, sum_gradient
+
+            split_layer(layer, config.model, tensor)
+            for weight in replicated:
+                sum_gradient(weight, tensor)
+        if on_layer:
+            on_layer(layer)
+    return part
+
+
+def _values(old: Tensor, shard: Shard, config: Config, device: torch.device, dtype: torch.dtype, fresh: bool) -> Tensor:
+    values = torch.zeros(shard.shape, device=device, dtype=dtype)
+    if not old.is_meta:
+        box = tuple(slice(start, start + size) for start, size in zip(shard.corner, shard.shape, strict=True))
+        values.copy_(old.detach()[box])
+    elif fresh and not values.is_meta:
+        initialise(values[shard.valid], shard.name, shard.whole, shard.corner, config.model, config.run.seed)
+    return values
+
+
+def recompute_blocks(network: Network, mode: str) -> None:
+    """`selective` keeps what is dear to get again: matrix products, attention, and what was sent to this rank."""
+    if mode == "none":
+        return
+    aten = torch.ops.aten
+    kept = [
+        aten.mm.default,
+        aten.addmm.default,
+        aten._scaled_dot_product_cudnn_attention.default,
+        aten._scaled_dot_product_efficient_attention.default,
+        aten._scaled_dot_product_flash_attention.default,
+        aten._scaled_dot_product_flash_attention_for_cpu.default,
+        torch.ops._c10d_functional.reduce_scatter_tensor.default,
+    ]
+    options = {"context_fn": partial(create_selective_checkpoint_contexts, kept)} if mode == "selective" else {}
+    for block in network.blocks.values():
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
+
+
+def compile_layers(network: Network) -> None:
+    """Blocks share one compiled graph. ZeRO's hooks on a block stay outside it."""
+    network.compiled = True
+    for layer in network.layers.values():
+        if isinstance(layer, Block):
+            layer.forward = torch.compile(layer.forward, dynamic=False)
+        elif isinstance(layer, Head):
+            layer.score = torch.compile(layer.score, dynamic=False)

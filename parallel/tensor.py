@@ -1,0 +1,159 @@
+"""Tensor parallelism with sequence parallelism, hooked onto layers whose weights are already sliced.
+
+Between branches each rank holds an equal run of the batch's tokens. A branch gathers all tokens and computes
+with its slice of the weights; the partial outputs are summed and scattered again. A branch that declares no
+split computes everything and keeps its own tokens. Either way a replicated weight sees only part of the
+work, so its gradient is summed over the ranks.
+"""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..configs import ModelConfig
+from ..configs.arithmetic import slice_size
+from ..model import Attention, Block, Context, Embedding, Head, State
+from .mesh import Axis
+from .splits import declared_split
+
+with warnings.catch_warnings():
+    # It warns of every optional GPU library that is not installed.
+    warnings.simplefilter("ignore")
+    from megatron.core import ModelParallelConfig
+    from megatron.core.tensor_parallel import VocabParallelEmbedding, copy_to_tensor_model_parallel_region
+
+_c10d = torch.ops._c10d_functional
+
+
+def split_layer(layer: nn.Module, config: ModelConfig, axis: Axis) -> None:
+    if isinstance(layer, Embedding):
+        _split_embedding(layer, axis)
+    elif isinstance(layer, Head):
+        layer.register_forward_pre_hook(lambda _, args: (State(_gather(args[0][0], args[1], axis)), args[1]))
+        layer.combine = partial(_combine_vocabulary, axis=axis)
+    else:
+        assert isinstance(layer, Block)
+        for branch in layer.mixer, layer.ffn:
+            _split_branch(branch, config, axis)
+
+
+def sum_gradient(weight: nn.Parameter, axis: Axis) -> None:
+    """Sum each micro-batch's gradient as it arrives, since ZeRO 2 and 3 take it away at once."""
+
+    def hook(gradient: Tensor) -> Tensor:
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(gradient, group=axis.group)
+        return gradient
+
+    weight.register_hook(hook)
+
+
+def _split_embedding(layer: Embedding, axis: Axis) -> None:
+    weight = layer.get_parameter("tokens.weight")
+    settings = ModelParallelConfig(use_cpu_initialization=True, perform_initialization=False)
+    with torch.device("meta"):
+        tokens = VocabParallelEmbedding(
+            len(weight) * axis.size,
+            weight.shape[1],
+            init_method=nn.init.zeros_,
+            config=settings,
+            tp_group=axis.group,
+        )
+    tokens.weight = weight
+    # Each rank goes on with only its own tokens, but every slice of the vocabulary needs the gradient of all.
+    tokens.register_forward_hook(lambda _, __, x_BTD: copy_to_tensor_model_parallel_region(x_BTD, axis.group))
+    layer.tokens = tokens
+    layer.register_forward_hook(lambda _, __, state: State(_own_tokens(state.hidden_BTD, axis)))
+
+
+def _split_branch(branch: nn.Module, config: ModelConfig, axis: Axis) -> None:
+    split = declared_split(branch, config, axis.size)
+    leave = _sum_and_scatter if split else _own_tokens
+    branch.register_forward_pre_hook(lambda _, args: (_gather(args[0], args[1], axis), args[1]))
+    branch.register_forward_hook(lambda _, __, y_BTD: leave(y_BTD, axis))
+    for name, linear in branch.named_modules():
+        if isinstance(linear, nn.Linear) and split.get(f"{name}.weight") == 1 and linear.bias is not None:
+            linear.forward = partial(_linear_with_one_bias, linear, axis.rank == 0)
+    if type(branch) is Attention:
+        heads = config.heads // axis.size
+        branch.heads = range(axis.rank * heads, (axis.rank + 1) * heads)
+        if "k.weight" not in split:
+            needed = [head * config.kv_heads // config.heads for head in branch.heads]
+            needed = needed[:1] if needed[0] == needed[-1] else needed
+            for projection in branch.k, branch.v:
+                projection.register_forward_hook(lambda _, __, x: _pick_heads(x, needed, config.head_size))
+
+
+def _linear_with_one_bias(linear: nn.Linear, first: bool, input: Tensor) -> Tensor:
+    """The ranks' outputs will be summed, so only one adds the bias."""
+    return F.linear(input, linear.weight, linear.bias * float(first))
+
+
+def _pick_heads(x: Tensor, heads: list[int], size: int) -> Tensor:
+    return torch.cat([x[..., head * size : (head + 1) * size] for head in heads], -1)
+
+
+def _combine_vocabulary(normaliser_N: Tensor, target_N: Tensor, axis: Axis) -> tuple[Tensor, Tensor]:
+    pairs = _all_gather(torch.stack([normaliser_N, target_N])[None], axis)
+    return pairs[:, 0].logsumexp(0), pairs[:, 1].sum(0)
+
+
+def _padded(x_BTD: Tensor, axis: Axis) -> Tensor:
+    x_ND = x_BTD.flatten(0, 1)
+    padding = slice_size(len(x_ND), axis.size) * axis.size - len(x_ND)
+    return F.pad(x_ND, (0, 0, 0, padding)) if padding else x_ND
+
+
+def _own_tokens(x_BTD: Tensor, axis: Axis) -> Tensor:
+    return _padded(x_BTD, axis).chunk(axis.size)[axis.rank].clone()
+
+
+def _sum_and_scatter(x_BTD: Tensor, axis: Axis) -> Tensor:
+    return _ReduceScatter.apply(_padded(x_BTD, axis), axis)  # pyright: ignore[reportReturnType]
+
+
+def _gather(x_ND: Tensor, context: Context, axis: Axis) -> Tensor:
+    rows, length = context.batch.inputs_BT.shape
+    gathered: Any = _AllGather.apply(x_ND, axis)
+    return gathered[: rows * length].view(rows, length, -1)
+
+
+# megatron-core's gather and scatter mappings run only on CUDA. These run everywhere, and torch.compile traces
+# them and can overlap them with computation.
+
+
+def _all_gather(x: Tensor, axis: Axis) -> Tensor:
+    return collectives.wait_tensor(_c10d.all_gather_into_tensor(x.contiguous(), axis.size, axis.group.group_name))
+
+
+def _reduce_scatter(x: Tensor, axis: Axis) -> Tensor:
+    summed = _c10d.reduce_scatter_tensor(x.contiguous(), "sum", axis.size, axis.group.group_name)
+    return collectives.wait_tensor(summed)
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: Axis) -> Tensor:
+        ctx.axis = axis
+        return _all_gather(x, axis)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _reduce_scatter(gradients[0], ctx.axis), None
+
+
+class _ReduceScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: Axis) -> Tensor:
+        ctx.axis = axis
+        return _reduce_scatter(x, axis)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _all_gather(gradients[0], ctx.axis), None
