@@ -1,0 +1,5 @@
+"""Load a trained model and generate from it."""
+
+from .model import Model, load
+
+__all__ = ["Model", "load"]
