@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +18,15 @@ def emit(result: Mapping[str, Any], as_json: bool) -> None:
     width = max((len(name) for name, _ in rows), default=0)
     for name, value in rows:
         print(f"{name:<{width}}  {value}".rstrip())
+
+
+def print_table(rows: Iterable[Mapping[str, Any]]) -> None:
+    """The first row's keys head the columns."""
+    rows = list(rows)
+    cells = [list(rows[0]), *([_text(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 def _finite(value: Any) -> Any:
@@ -42,5 +51,5 @@ def _text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(map(_text, value))
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 10_000 else f"{value:.5g}"
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.5g}"
     return f"{value:,}" if type(value) is int else str(value)

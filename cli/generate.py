@@ -1,0 +1,56 @@
+"""The `generate` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..configs import UserError
+from .arguments import ModelArgument, TrustFlag
+from .output import JsonFlag, emit
+
+
+def generate(
+    model: ModelArgument,
+    prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
+    prompts_file: Annotated[Path | None, typer.Option("--input", help="A UTF-8 file with one prompt a line.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=0, help="Most new tokens for each prompt.")] = 200,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.8,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample among this many likeliest tokens.")] = None,
+    top_p: Annotated[
+        float, typer.Option(min=0, max=1, help="Sample among the likeliest tokens that add up to this.")
+    ] = 0.95,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Another seed gives other samples.")] = 0,
+    trust_code: TrustFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Continue a prompt."""
+    from ..checkpoint.store import find_checkpoint
+
+    if (prompt is None) == (prompts_file is None):
+        raise UserError("give either --prompt TEXT or --input FILE")
+    prompts = _read_prompts(prompts_file) if prompts_file else [prompt or ""]
+    checkpoint = find_checkpoint(model)
+
+    from ..infer import load
+
+    loaded, texts = load(checkpoint, trust_code=trust_code), []
+    for index, text in enumerate(prompts):
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed + index}
+        texts.append(loaded.generate(text, max_tokens, **sampling))
+        if not as_json:
+            print(text + texts[-1], flush=True)
+    if as_json:
+        emit({"texts": texts}, as_json)
+
+
+def _read_prompts(path: Path) -> list[str]:
+    try:
+        prompts = [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if not prompts:
+        raise UserError(f"{path} has no prompts")
+    return prompts

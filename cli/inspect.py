@@ -1,0 +1,45 @@
+"""The `inspect` command."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..configs import UserError
+from .output import JsonFlag, emit
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A dataset, run directory or checkpoint.")],
+    verify: Annotated[bool, typer.Option("--verify", help="Check every hash.")] = False,
+    dump: Annotated[str | None, typer.Option(metavar="SPLIT", help="Print a dataset's records as JSON Lines.")] = None,
+    step: Annotated[int | None, typer.Option(min=1, help="Print the batch of this step of a run as text.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Describe a dataset, run or checkpoint."""
+    from .. import data
+    from ..checkpoint.store import is_checkpoint
+    from ..train import inspection, rundir
+
+    folder = Path(path).expanduser()
+    is_run = bool(rundir.read_record(folder))
+    if step and not is_run:
+        raise UserError(f"--step shows a batch of a run, and {path} is not a run directory")
+    if dump and (is_run or is_checkpoint(folder)):
+        raise UserError(f"--dump prints a dataset's records, and {path} is not a dataset")
+
+    if step and as_json:
+        emit({"step": step, "texts": inspection.batch_text(folder, step)}, as_json)
+    elif step:
+        for row, text in enumerate(inspection.batch_text(folder, step)):
+            print(f"--- step {step}, sequence {row}\n{text}")
+    elif is_run:
+        emit(inspection.describe_run(folder, verify), as_json)
+    elif is_checkpoint(folder):
+        emit(inspection.describe_checkpoint(folder, verify), as_json)
+    elif dump:
+        for record in data.dump(path, dump):
+            print(json.dumps(record))
+    else:
+        emit(data.describe(path, verify), as_json)

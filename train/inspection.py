@@ -1,0 +1,87 @@
+"""Describe runs and checkpoints, and show what a step trained on. Nothing here imports torch."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint import store
+from ..configs import UserError, config_from_dict, load_config
+from ..data import UNSCORED
+from . import preflight, rundir
+from .state import RunState, starting_state
+
+
+def describe_checkpoint(folder: Path, verify: bool = False) -> dict[str, Any]:
+    manifest = store.read_manifest(folder)
+    store.verify(folder, manifest, None if verify else [store.INDEX])
+    weights = json.loads((folder / store.INDEX).read_bytes())["weights"]
+    state = RunState.model_validate(manifest.state)
+    return {
+        "checkpoint": str(folder),
+        "format": store.FORMAT,
+        "step": manifest.step,
+        "tokens": manifest.tokens,
+        "parameters": sum(math.prod(weight["shape"]) for weight in weights.values()),
+        "valid_loss": state.validation.get("loss"),
+        "skipped_steps": state.skipped,
+        "kept_as": manifest.kept_as,
+        "bytes": sum(file.bytes for file in manifest.files.values()),
+        "verified": verify,
+        "model": manifest.config["model"],
+    }
+
+
+def describe_run(run: Path, verify: bool = False) -> dict[str, Any]:
+    config, folders, row = load_config(run / "config.yaml"), store.list_checkpoints(run), last_row(run)
+    newest = [describe_checkpoint(folder, verify) for folder in (folders if verify else folders[-1:])][-1:]
+    return {
+        "run": str(run),
+        "state": rundir.read_record(run).get("ending") or "unfinished",
+        "step": row.get("step", 0),
+        "steps": config.train.steps,
+        "tokens": row.get("tokens", 0),
+        "loss": row.get("loss"),
+        **{name: newest[0][name] for name in ("valid_loss", "parameters", "skipped_steps") if newest},
+        "data": list(config.data.sources),
+        "branch_from": config.run.branch_from,
+        "checkpoints": [folder.name for folder in folders],
+        "verified": verify,
+    }
+
+
+def last_row(run: Path) -> dict[str, Any]:
+    """The last whole row of metrics.jsonl, read from the end. Empty if there is none."""
+    path = run / "metrics.jsonl"
+    if not path.exists():
+        return {}
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 2**18))
+        lines = file.read().split(b"\n")
+    return json.loads(lines[-2]) if len(lines) > 1 else {}
+
+
+def batch_text(run: Path, step: int) -> list[str]:
+    """Each sequence of a step's batch, with the ends of documents marked."""
+    if saved := list(store.readable_checkpoints(run).values()):
+        config, corpus = preflight.open_data(config_from_dict(saved[-1].config))
+        state = RunState.model_validate(saved[-1].state)
+        if state.data != json.loads(json.dumps(corpus.identity)):
+            raise UserError(f"the data at {', '.join(config.data.sources)} are not what {run} was trained on")
+    else:
+        config, corpus = preflight.open_data(load_config(run / "config.yaml"))
+        parent = config.run.branch_from
+        state = starting_state(config, store.read_manifest(Path(parent)) if parent else None)
+    if step <= state.branched_at:
+        raise UserError(f"step {step} was before {run} began; inspect the run of {config.run.branch_from}")
+
+    texts = []
+    for targets in state.batches(config, corpus).rows(state.batch_index(step), range(config.train.batch)).targets:
+        documents: list[list[int]] = [[]]
+        for token in targets[targets != UNSCORED].tolist():
+            if token == corpus.eos_id:
+                documents.append([])
+            else:
+                documents[-1].append(token)
+        texts.append("<|end of document|>".join(map(corpus.tokenizer.decode, documents)))
+    return texts

@@ -1,0 +1,57 @@
+"""The training loop."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..configs import Config
+from ..model import Batch
+from .checkpoints import Checkpoints, is_multiple
+from .report import Report
+from .schedule import learning_rate
+from .state import RunState
+from .trainer import Trainer
+
+
+def last_step(config: Config) -> int:
+    return min(config.train.steps, config.train.stop_at or config.train.steps)
+
+
+def loop(
+    config: Config,
+    state: RunState,
+    trainer: Trainer,
+    batches: Iterator[Batch],
+    validate: Callable[[], dict[str, Any]],
+    checkpoints: Checkpoints,
+    report: Report,
+    stop: threading.Event,
+    beat: Callable[[], None],
+) -> str:
+    """Advance `state`, and say how that ended: finished, stopped, interrupted or diverged."""
+    last, patience = last_step(config), config.train.patience
+    for step in range(state.step + 1, last + 1):
+        started = time.perf_counter()
+        outcome = trainer.step(step, next(batches), learning_rate(config, step))
+        seconds = time.perf_counter() - started
+        beat()
+
+        skipped = not math.isfinite(outcome.grad_norm)
+        state.step, state.tokens, state.skipped = step, state.tokens + outcome.tokens, state.skipped + skipped
+        state.guard.observe(outcome.loss, skipped)
+        state.validation = validate() if step == last or is_multiple(step, config.eval.every) else {}
+        report(state, outcome, seconds)
+
+        if patience and state.guard.bad_steps >= patience:
+            return "diverged"
+        if not (patience and state.guard.bad_steps):
+            checkpoints.prune()
+        stopping, due = trainer.mesh.any(stop.is_set(), checkpoints.due(step))
+        if stopping or due or step == last:
+            checkpoints.save(state)
+            beat()
+        if stopping and step < last:
+            return "interrupted"
+    return "finished" if last == config.train.steps else "stopped"

@@ -1,0 +1,91 @@
+"""Everything that can be checked before torch is imported, a rank is started or a job is queued."""
+
+import importlib.machinery
+import importlib.util
+import os
+from pathlib import Path
+
+from ..checkpoint import store, trust
+from ..configs import Config, Overrides, UserError, config_from_dict
+from ..configs.fields import DERIVED
+from ..configs.layout import check_layout, fewest_ranks
+from ..data import Corpus, open_corpus
+from . import continuity, demo, rundir
+
+
+def check_training(config: Config) -> tuple[Config, Corpus]:
+    """The config with its vocabulary and absolute paths, which is checked again at no cost, and its data."""
+    check_layout(config, fewest_ranks(config))
+    _check_plugins(config)
+    run = Path(_absolute(config.run.dir))
+    rundir.check_usable(run)
+    config, corpus = open_data(config)
+    config = config.replace({"run.dir": str(run)})
+    if config.run.branch_from:
+        config = config.replace({"run.branch_from": _absolute(config.run.branch_from)})
+
+    if saved := list(store.readable_checkpoints(run).values()):
+        config = continuity.as_rerun(config, corpus, saved[-1])
+    elif config.run.branch_from:
+        folder = store.find_checkpoint(config.run.branch_from)
+        config = continuity.as_branch(config, corpus, folder, store.read_manifest(folder))
+    return config, corpus
+
+
+def check_evaluation(
+    model: str | Path, overrides: Overrides, trust_code: bool
+) -> tuple[Path, store.Manifest, Config, Corpus]:
+    folder = store.find_checkpoint(model)
+    manifest = store.read_manifest(folder)
+    trained = config_from_dict(manifest.config)
+    if not trust_code:
+        trust.require_known_plugins(trained.model, folder)
+    # How the run was laid out, and how much it scored along the way, do not bind an evaluation.
+    kept = {name: values for name, values in manifest.config.items() if name in ("run", "data", "model")}
+    kept["data"] = {key: value for key, value in kept["data"].items() if not key.startswith("cache_")}
+    kept["train"] = {"batch": trained.train.batch, "precision": trained.train.precision, "compile": False}
+    config = config_from_dict(kept, overrides)
+    check_layout(config, fewest_ranks(config))
+    continuity.require_same_weights(trained, config, folder)
+    config, corpus = _open_corpus(config)
+    continuity.require_same_tokenizer(corpus, folder, manifest)
+    return folder, manifest, config, corpus
+
+
+def open_data(config: Config) -> tuple[Config, Corpus]:
+    config, corpus = _open_corpus(config)
+    if config.model.vocab_size == DERIVED:
+        config = config.replace({"model.vocab_size": corpus.vocab_size})
+    if config.model.vocab_size < corpus.vocab_size:
+        raise UserError(
+            f"model.vocab_size={config.model.vocab_size} is smaller than the data's vocabulary of "
+            f"{corpus.vocab_size}; leave it unset"
+        )
+    return config, corpus
+
+
+def _open_corpus(config: Config) -> tuple[Config, Corpus]:
+    if config.data.path == demo.NAME:
+        config = config.replace({"data.path": str(demo.stdlib_dataset())})
+    if not config.data.sources:
+        raise UserError(
+            "data.path is not set; make a dataset with `manyheads prepare TEXT --out DIR` and pass data.path=DIR"
+        )
+    sources = {_absolute(path): weight for path, weight in config.data.sources.items()}
+    if len(sources) < len(config.data.sources):
+        raise UserError(f"data.mix names one dataset twice: {', '.join(config.data.sources)}")
+    config = config.replace({"data.mix": sources} if config.data.mix else {"data.path": next(iter(sources))})
+    return config, open_corpus(sources, cache_dir=config.data.cache_dir, cache_gib=config.data.cache_gib)
+
+
+def _absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(Path(path).expanduser())  # noqa: PTH100 (keeps links)
+
+
+def _check_plugins(config: Config) -> None:
+    """Without importing them, which would import torch."""
+    for part, name in trust.plugins(config.model).items():
+        package = name.partition(":")[0].partition(".")[0]
+        here = importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())])
+        if not (here or importlib.util.find_spec(package)):
+            raise UserError(f"model.{part}={name}: there is no module {package}; install it, or put it on PYTHONPATH")

@@ -1,0 +1,72 @@
+"""Turn a step's outcome into its row of metrics, and tell the person watching."""
+
+import logging
+import math
+from typing import Any
+
+from ..configs import Config
+from ..configs.arithmetic import flops_per_token
+from ..data import Batches
+from ..parallel.devices import peak_flops
+from .checkpoints import is_multiple
+from .metrics import Metrics
+from .progress import Progress
+from .state import RunState
+from .trainer import Outcome, Trainer
+
+log = logging.getLogger("manyheads")
+
+
+class Report:
+    def __init__(
+        self, config: Config, batches: Batches, trainer: Trainer, outputs: tuple[Metrics, Progress] | None
+    ) -> None:
+        """All ranks take part, and the one with `outputs` writes."""
+        self._config, self._batches, self._trainer, self._outputs = config, batches, trainer, outputs
+        peak = peak_flops(trainer.mesh.device)
+        self._mfu_per_speed = (
+            peak and flops_per_token(config.model, config.data.seq_len) / peak / trainer.mesh.world.size
+        )
+
+    def __call__(self, state: RunState, outcome: Outcome, seconds: float) -> None:
+        optimizer, extra = self._trainer.optimizer, {}
+        if state.step == 1 or is_multiple(state.step, self._config.log.layers_every):
+            extra = {
+                "layer_weight_norm": optimizer.weight_norms(),
+                "layer_grad_norm": optimizer.gradient_norms,
+            }
+        if not self._outputs:
+            return
+        row: dict[str, Any] = {
+            "step": state.step,
+            "tokens": state.tokens,
+            "loss": outcome.loss,
+            "grad_norm": outcome.grad_norm,
+            "lr": outcome.lr,
+            "seconds": seconds,
+            "tokens_per_s": outcome.tokens / seconds,
+        }
+        if self._mfu_per_speed:
+            row["mfu"] = row["tokens_per_s"] * self._mfu_per_speed
+        if self._trainer.zero.scaler_state:
+            row["loss_scale"] = self._trainer.zero.loss_scale
+        if not math.isfinite(outcome.grad_norm):
+            row["skipped"] = state.skipped
+            log.warning("step %d is skipped, as its gradients are not finite (%d so far)", state.step, state.skipped)
+        if state.validation:
+            row["valid_loss"] = state.validation["loss"]
+            row |= {f"valid_{name}": state.validation[name] for name in ("perplexity", "bits_per_byte")}
+            if self._config.data.mix:
+                row["sources"] = sources(state, self._batches)
+        metrics, progress = self._outputs
+        metrics.write(row, extra)
+        progress.update(row)
+
+
+def sources(state: RunState, batches: Batches) -> dict[str, dict[str, Any]]:
+    """Each dataset's tokens and epochs so far, and its validation loss."""
+    scores = state.validation.get("sources", {})
+    return {
+        path: {**progress, **({"valid_loss": scores[path]["loss"]} if path in scores else {})}
+        for path, progress in batches.progress(state.batch_index(state.step + 1)).items()
+    }

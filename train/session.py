@@ -1,0 +1,133 @@
+"""One stretch of a run, from taking its directory to giving it back: everything around the loop."""
+
+import logging
+import shlex
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint import store
+from ..checkpoint.trust import remember_plugins
+from ..configs import Config, Interrupted, config_from_dict
+from ..data import Corpus, prefetch
+from ..infer import load
+from ..model import Batch, Network
+from . import continuity, lease, rundir
+from .checkpoints import Checkpoints
+from .evaluation import score
+from .loop import last_step, loop
+from .machine import Machine, open_machine
+from .metrics import Metrics
+from .progress import Progress
+from .report import Report, sources
+from .resume import Start, find_start
+from .schedule import last_step_before_decay
+from .task import CausalTask, share
+from .trainer import Trainer
+from .watchdog import watch
+
+log = logging.getLogger("manyheads")
+
+
+def run_session(config: Config, corpus: Corpus, stop: threading.Event) -> dict[str, Any]:
+    run, parameters = Path(config.run.dir), Network(config.model).parameter_count()
+    with open_machine(config) as machine, ExitStack() as stack:
+        mesh = machine.mesh
+        mesh.on_first(lambda: run.mkdir(parents=True, exist_ok=True) or stack.enter_context(lease.hold(run)))
+        beat = stack.enter_context(watch(run, mesh, config.parallel.timeout))
+        start = find_start(config, mesh)
+        state = start.state
+        if start.resumed and start.checkpoint:
+            # Another job may have saved since this one was checked.
+            config = continuity.as_rerun(config, corpus, start.checkpoint[1])
+        if state.step < last_step(config):
+            _train(config, corpus, machine, start, parameters, stop, beat)
+        elif mesh.rank == 0:
+            why = "has already finished" if state.step >= config.train.steps else "has already reached train.stop_at"
+            log.warning("%s %s, at step %d; there is nothing to do", run, why, state.step)
+
+    result = {"run": str(run), "step": state.step, "tokens": state.tokens, "parameters": parameters}
+    result |= {f"valid_{name}": state.validation.get(name) for name in ("loss", "perplexity", "bits_per_byte")}
+    result["skipped_steps"] = state.skipped
+    if config.data.mix:
+        result["sources"] = sources(state, state.batches(config, corpus))
+    if config.eval.prompt and mesh.rank == 0 and state.step >= config.train.steps:
+        result["sample"] = config.eval.prompt + load(run, trust_code=True).generate(config.eval.prompt, 120)
+    return result
+
+
+def _train(
+    config: Config,
+    corpus: Corpus,
+    machine: Machine,
+    start: Start,
+    parameters: int,
+    stop: threading.Event,
+    beat: Callable[[], None],
+) -> None:
+    run, state, (mesh, layout, *_) = Path(config.run.dir), start.state, machine
+    with ExitStack() as stack:
+        metrics = progress = None
+        if mesh.rank == 0:
+            rundir.write_config(config)
+            rundir.update_record(run, ending=None)
+            store.remove_partials(run)
+            remember_plugins(config.model)
+            metrics = stack.enter_context(closing(Metrics(run, state.log_sizes)))
+            progress = stack.enter_context(closing(Progress(run, last_step(config), config.log.seconds)))
+            _announce(config, machine, start, parameters)
+
+        task, batches = CausalTask(config, corpus.eos_id, mesh.device), state.batches(config, corpus)
+        rows = share(range(config.train.batch), mesh.data)
+
+        def fetch(step: int) -> Batch:
+            return task.batch(batches.rows(state.batch_index(step), rows), layout.micro_batch * layout.micro_batches)
+
+        stream = stack.enter_context(prefetch(fetch, range(state.step + 1, last_step(config) + 1)))
+        trainer = Trainer(config, machine, task, fresh=start.checkpoint is None)
+        beat()
+        if start.checkpoint:
+            trainer.load(*start.checkpoint, moments=state.updates > 0)
+            trainer.optimizer.updates, trainer.zero.scaler_state = state.updates, state.loss_scaler
+            beat()
+
+        checkpoints = Checkpoints(config, corpus, batches, trainer, metrics)
+        report = Report(config, batches, trainer, (metrics, progress) if metrics and progress else None)
+        validate = partial(score, trainer.passes, task, corpus, config, beat)
+        ending = loop(config, state, trainer, stream, validate, checkpoints, report, stop, beat)
+        if not state.guard.bad_steps:
+            checkpoints.prune()
+        checkpoints.close()
+        trainer.zero.close()
+
+        if progress:
+            rundir.update_record(run, ending=ending)
+            progress.record(f"{ending} at step {state.step:,}")
+        mesh.gather(None)
+        if ending == "diverged":
+            raise checkpoints.divergence(state)
+        if ending == "interrupted":
+            raise Interrupted(f"saved at step {state.step:,} and stopped; the same command carries on from there")
+
+
+def _announce(config: Config, machine: Machine, start: Start, parameters: int) -> None:
+    tokens = config.train.batch * config.data.seq_len
+    log.info(f"{config.run.dir}: {parameters:,} parameters, {config.train.steps:,} steps of {tokens:,} tokens")
+    log.info(machine)
+    if not start.checkpoint:
+        return
+    folder, manifest = start.checkpoint
+    log.info(f"{'resuming' if start.resumed else 'branching'} from {folder}")
+    if not start.state.updates:
+        log.info("the optimizer's moments start afresh")
+    decay_began = last_step_before_decay(config_from_dict(manifest.config))
+    if (
+        start.resumed
+        and config.train.steps > manifest.config["train"]["steps"]
+        and manifest.step > (decay_began or manifest.step)
+    ):
+        kept = shlex.quote(str(store.folder_for(Path(config.run.dir), decay_began or 0)))
+        log.info(f"the rate had begun to decay and now rises again; to avoid that, use run.branch_from={kept}")

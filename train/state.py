@@ -1,0 +1,62 @@
+"""Where a run stands, apart from its tensors."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..checkpoint.store import Manifest
+from ..configs import Config
+from ..data import Batches, Corpus
+from .guard import Guard
+
+
+class RunState(BaseModel):
+    step: int = 0
+    tokens: int = 0
+    updates: int = 0
+    """Steps that the optimizer's moments have seen."""
+    skipped: int = 0
+    loss_scaler: dict[str, Any] = {}
+    guard: Guard = Guard()
+    validation: dict[str, Any] = {}
+    """The scores at this step, if it was evaluated."""
+    data: Any = None
+    """The identity of the corpus."""
+    branched_at: int = 0
+    origin: dict[str, Any] | None = None
+    """Where each dataset stood when this run branched."""
+    batch_offset: int = 0
+    """Step s trains on batch number s - 1 + batch_offset, counted from the origin."""
+    position: dict[str, Any] | None = None
+    """Where each dataset stands now: the origin of a branch from here."""
+    log_sizes: dict[str, int] = {}
+
+    def batches(self, config: Config, corpus: Corpus) -> Batches:
+        return Batches(
+            corpus,
+            seq_len=config.data.seq_len,
+            batch=config.train.batch,
+            seed=config.run.seed,
+            origin=self.origin,
+        )
+
+    def batch_index(self, step: int) -> int:
+        return step - 1 + self.batch_offset
+
+
+def starting_state(config: Config, parent: Manifest | None) -> RunState:
+    """Of a new run, or of a branch from `parent`."""
+    if parent is None:
+        return RunState(batch_offset=config.data.skip_batches)
+    state = RunState.model_validate(parent.state)
+    skipped_batches = config.data.skip_batches - parent.config["data"]["skip_batches"]
+    return RunState(
+        step=state.step,
+        branched_at=state.step,
+        tokens=state.tokens,
+        # The moments of one optimizer mean nothing to the other.
+        updates=state.updates if parent.config["optim"]["name"] == config.optim.name else 0,
+        loss_scaler=state.loss_scaler,
+        origin=state.position,
+        batch_offset=skipped_batches - state.step,
+    )

@@ -1,0 +1,80 @@
+"""One rank's model, optimizer and ZeRO engine, and the step that they take together."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ..checkpoint import store
+from ..checkpoint.load import load_boxes
+from ..configs import Config
+from ..model import Batch
+from ..model.init import key_of
+from ..parallel.part import build_part, compile_layers, recompute_blocks
+from ..parallel.passes import make_passes
+from ..parallel.zero import Zero
+from .machine import Machine
+from .optimizer import Optimizer
+from .task import CausalTask
+
+
+class Outcome(NamedTuple):
+    loss: float
+    grad_norm: float
+    """Not finite if the step was skipped."""
+    tokens: int
+    lr: float
+
+
+class Trainer:
+    def __init__(self, config: Config, machine: Machine, task: CausalTask, fresh: bool = True) -> None:
+        mesh, layout, dtype, compiled = machine
+        self.mesh, self.task, self._seed = mesh, task, config.run.seed
+        self.zero = Zero(config, mesh, dtype)
+        layers = layout.layers(mesh.pipeline.rank)
+        self.part = build_part(
+            config,
+            mesh.device,
+            dtype,
+            layers=layers,
+            tensor=mesh.tensor,
+            fresh=fresh,
+            on_layer=self.zero.on_layer,
+        )
+        recompute_blocks(self.part.network, config.train.recompute)
+        if compiled:
+            compile_layers(self.part.network)
+        self.optimizer = Optimizer(self.part, config, mesh, dtype)
+        self.zero.start(self.part.network, self.optimizer)
+        self.optimizer.attach(self.zero.master)
+        self.passes = make_passes(self.part, layout, mesh, config, dtype)
+
+    def step(self, step: int, batch: Batch, lr: float) -> Outcome:
+        """Losses are summed, and divided once by the whole batch's count of scored tokens."""
+        mesh, optimizer = self.mesh, self.optimizer
+        _generator(mesh.device).manual_seed(key_of(self._seed, step, mesh.rank))
+        batch, count = self.task.to_device(batch)
+        dist.all_reduce(count, group=mesh.data.group)
+        loss = self.passes.train(batch, 1 / count, self.zero)
+
+        optimizer.lr, optimizer.gradient_norms = lr, {}
+        self.zero.step()
+        self.passes.update_copies()
+
+        # Every tensor rank of the last stage has the loss.
+        loss = loss.double() / mesh.tensor.size
+        dist.all_reduce(loss, group=mesh.world.group)
+        norm = math.hypot(*optimizer.gradient_norms.values()) if optimizer.gradient_norms else math.inf
+        return Outcome(float(loss / count), norm, int(count), optimizer.lr)
+
+    def load(self, folder: Path, manifest: store.Manifest, moments: bool) -> None:
+        boxes = self.optimizer.boxes(replicas=True)
+        load_boxes(folder, manifest, boxes if moments else {"weights": boxes["weights"]})
+        self.zero.publish_master()
+        self.passes.update_copies()
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
