@@ -33,9 +33,7 @@ class _Watched:
         return self._tail == bytes(1024)
 
 
-def read_tar(
-    stream: BinaryIO, path: str, key: str, to_utf8: Callable[[bytes], Iterator[bytes]]
-) -> Iterator[Piece]:
+def read_tar(stream: BinaryIO, path: str, key: str, to_utf8: Callable[[bytes], Iterator[bytes]]) -> Iterator[Piece]:
     """A sample's text is its member `NAME.KEY` (for `text`, also `NAME.txt`), or a field of `NAME.json`."""
     from webdataset.tariterators import tar_file_iterator
 
@@ -90,9 +88,7 @@ def _document_bounds(tokens: Path) -> tuple[np.dtype, np.ndarray]:
     index = tokens.with_suffix(".idx")
     try:
         data = np.memmap(index, mode="r")
-        magic, version, code, sequences, documents = _INDEX_HEADER.unpack(
-            data[: _INDEX_HEADER.size].tobytes()
-        )
+        magic, version, code, sequences, documents = _INDEX_HEADER.unpack(data[: _INDEX_HEADER.size].tobytes())
         if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _INDEX_DTYPES:
             raise ValueError("it is not an MMIDIDX index of version 1 with integer ids")
         dtype = np.dtype(_INDEX_DTYPES[code])
@@ -101,12 +97,7 @@ def _document_bounds(tokens: Path) -> tuple[np.dtype, np.ndarray]:
         firsts = np.frombuffer(data, "<i8", documents, _INDEX_HEADER.size + 12 * sequences)
         size = int(lengths.sum(dtype=np.int64)) * dtype.itemsize
         bounds = np.append(offsets, size)[firsts]
-        if (
-            bounds[0] != 0
-            or bounds[-1] != size
-            or (np.diff(bounds) < 0).any()
-            or (bounds % dtype.itemsize).any()
-        ):
+        if bounds[0] != 0 or bounds[-1] != size or (np.diff(bounds) < 0).any() or (bounds % dtype.itemsize).any():
             raise ValueError("its documents do not follow one another")
     except (ValueError, IndexError, OverflowError, struct.error) as error:
         raise UserError(f"cannot read {index} as a Megatron index: {error}") from None

@@ -26,9 +26,7 @@ class Corpus:
         return self.datasets[0].tokenizer
 
 
-def open_corpus(
-    sources: Mapping[str, float], *, cache_dir: str | None = None, cache_gib: float = 50
-) -> Corpus:
+def open_corpus(sources: Mapping[str, float], *, cache_dir: str | None = None, cache_gib: float = 50) -> Corpus:
     """Open datasets, given as paths or URLs with their weights. One of weight 0 is only evaluated."""
     for path, weight in sources.items():
         if not 0 <= weight < math.inf:

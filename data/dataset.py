@@ -143,13 +143,9 @@ def _open_store(path: str, cache_dir: str | None, cache_gib: float) -> Store:
 def _not_a_dataset(path: str) -> UserError:
     local = Path(path).expanduser()
     if (local / UNFINISHED).exists():
-        return UserError(
-            f"the dataset {path} is unfinished; run the same `manyheads prepare` again to finish it"
-        )
+        return UserError(f"the dataset {path} is unfinished; run the same `manyheads prepare` again to finish it")
     if not _is_url(path) and not local.exists():
-        return UserError(
-            f"the dataset {path} does not exist; make it with `manyheads prepare INPUT --out {path}`"
-        )
+        return UserError(f"the dataset {path} does not exist; make it with `manyheads prepare INPUT --out {path}`")
     source = "INPUT" if _is_url(path) else path
     return UserError(
         f"{path} is not a prepared dataset, as it has no {MANIFEST}; "

@@ -28,9 +28,12 @@ def encode_chunk(tokenizer: Tokenizer, reading: Reading, chunk: list[Piece]) -> 
     width = tokenizer.dtype.itemsize
     eos = np.array(tokenizer.eos_id, tokenizer.dtype).tobytes()
     packs, passages, skipped = [], [], []
-    for piece in documents(chunk, reading):
+    pieces = list(documents(chunk, reading))
+    texts = iter(tokenizer.pack([piece.before + piece.data for piece in pieces if piece.kind == "text"]))
+    for piece in pieces:
         if piece.kind == "text":
-            packed, size = _pack_text(tokenizer, piece), len(piece.data)
+            packed = _drop_context(tokenizer, piece, next(texts)) if piece.before else next(texts)
+            size = len(piece.data)
         elif piece.kind == "ids":
             packed, size = _pack_ids(tokenizer, piece)
         else:
@@ -44,13 +47,10 @@ def encode_chunk(tokenizer: Tokenizer, reading: Reading, chunk: list[Piece]) -> 
     return Encoded(tokens, np.array(passages, np.int64).reshape(-1, len(Passage._fields)), skipped)
 
 
-def _pack_text(tokenizer: Tokenizer, piece: Piece) -> bytes:
-    if piece.before:
-        # Tokenizers treat the start of a text specially, so start one character early and drop its ids.
-        context, packed = tokenizer.pack(piece.before), tokenizer.pack(piece.before + piece.data)
-        if packed.startswith(context):
-            return packed[len(context) :]
-    return tokenizer.pack(piece.data)
+def _drop_context(tokenizer: Tokenizer, piece: Piece, packed: bytes) -> bytes:
+    """Tokenizers treat the start of a text specially, so a continuation starts one character early."""
+    [context] = tokenizer.pack([piece.before])
+    return packed[len(context) :] if packed.startswith(context) else tokenizer.pack([piece.data])[0]
 
 
 def _pack_ids(tokenizer: Tokenizer, piece: Piece) -> tuple[bytes, int]:

@@ -25,9 +25,7 @@ class Tally:
         self.bytes += bytes
 
 
-def divide(
-    encoded: Encoded, kept: Tally, held: Tally, share: float, budget: int
-) -> tuple[np.ndarray, np.ndarray]:
+def divide(encoded: Encoded, kept: Tally, held: Tally, share: float, budget: int) -> tuple[np.ndarray, np.ndarray]:
     """The tokens to keep and those to hold out, added to the two tallies.
 
     A document is held out whenever the held-out tokens have fallen behind their share. That spreads them
@@ -67,9 +65,7 @@ def find_tail(train: Tokens, held: int, tokenizer: Tokenizer) -> int:
     if total < _SHORTEST_CUT:
         return total
     first = max(1, total - wanted - start)
-    cuts = [
-        at for at in range(first, min(first + 500, first + wanted // 2)) if not is_eos[at - 1 : at + 1].any()
-    ]
+    cuts = [at for at in range(first, min(first + 500, first + wanted // 2)) if not is_eos[at - 1 : at + 1].any()]
     at_lines = (at for at in cuts if tokenizer.decode(tokens[at - 1 : at]).endswith("\n"))
     at_characters = (at for at in cuts if not tokenizer.decode(tokens[at : at + 4]).startswith("\ufffd"))
     return start + (next(at_lines, 0) or next(at_characters, 0) or len(tokens))

@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import tokenizers
 
 from ..configs import UserError
@@ -18,6 +20,9 @@ from .tokenizer import (
     Tokenizer,
     load_tokenizer,
 )
+
+if TYPE_CHECKING:
+    from .fragments import FragmentCache
 
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
@@ -49,9 +54,7 @@ class HuggingFace(Tokenizer):
                 token = self._library.id_to_token(token)
             if isinstance(token, str) and self._library.token_to_id(token) is not None:
                 return token
-        raise ValueError(
-            f"it has no token to end documents with; set eos_token in {HUGGING_FACE_SETTINGS[0]}"
-        )
+        raise ValueError(f"it has no token to end documents with; set eos_token in {HUGGING_FACE_SETTINGS[0]}")
 
     def encode(self, text: str) -> list[int]:
         ids = self._library.encode(text, add_special_tokens=False).ids
@@ -67,6 +70,31 @@ class HuggingFace(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         return dict(self._files)
+
+    @cached_property
+    def _cache(self) -> "FragmentCache | None":
+        """Most tokenizers split text before each space that follows a word, and encode the splits apart."""
+        from .fragments import FragmentCache
+
+        library: Any = self._library
+        added = [token for token in library.get_added_tokens_decoder().values() if not token.special]
+        if (
+            library.pre_tokenizer is None
+            or type(library.normalizer).__name__ not in ("NoneType", "NFC", "BertNormalizer")
+            or any(token.rstrip or " " in token.content.lstrip(" ") for token in added)
+        ):
+            return None
+
+        def splits(*texts: str) -> list[str]:
+            return [split for text in texts for split, _ in library.pre_tokenizer.pre_tokenize_str(text)]
+
+        visible = range(0x21, 0x7F)
+        probe = [f" {start}{chr(end)}" for end in visible for start in ("", " ", "\n", "a", "A", "1", ".", "é")]
+        if splits("".join(probe)) != splits(*probe):
+            return None
+        cuts = np.zeros((256, 256), bool)
+        cuts[visible, ord(" ")] = True
+        return FragmentCache(cuts, self.encode, self.dtype)
 
 
 def download_tokenizer(name: str) -> Tokenizer:

@@ -101,9 +101,7 @@ def _identify(path: Path, format: str | None) -> InputFile:
     if format == "megatron" or (not format and suffix in (".bin", ".idx")):
         index, tokens = path.with_suffix(".idx"), path.with_suffix(".bin")
         if not (index.is_file() and tokens.is_file()):
-            raise UserError(
-                f"{path} is not half of a Megatron dataset, which needs {tokens.name} and {index.name}"
-            )
+            raise UserError(f"{path} is not half of a Megatron dataset, which needs {tokens.name} and {index.name}")
         return InputFile(str(tokens), "megatron", None, tokens.stat().st_size)
     compression = _COMPRESSIONS.get(suffix)
     if compression and suffix not in _BY_SUFFIX:

@@ -61,10 +61,7 @@ class Manifest:
     @cached_property
     def fingerprint(self) -> str:
         """Names the content, wherever the dataset is kept."""
-        shards = {
-            name: [(shard.tokens, shard.sha256) for shard in split.shards]
-            for name, split in self.splits.items()
-        }
+        shards = {name: [(shard.tokens, shard.sha256) for shard in split.shards] for name, split in self.splits.items()}
         return digest([self.vocabulary, shards])
 
     def serialize(self) -> bytes:

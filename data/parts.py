@@ -69,9 +69,7 @@ class State:
         shards = [Shard(*shard) for shard in saved["shards"]]
         if not all((out / s.name).exists() and (out / s.name).stat().st_size == s.size for s in shards):
             return State()
-        return State(
-            **saved | {"kept": Tally(**saved["kept"]), "held": Tally(**saved["held"]), "shards": shards}
-        )
+        return State(**saved | {"kept": Tally(**saved["kept"]), "held": Tally(**saved["held"]), "shards": shards})
 
 
 def stamp(files: list[InputFile]) -> str:

@@ -88,9 +88,7 @@ def find_key(names: Sequence[str], key: str) -> int | None:
 
 def no_such_field(names: Sequence[str], key: str) -> str:
     shown = ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
-    return (
-        f"there is no field {key!r}; the fields are {shown or 'none'}. Name the text's field with --text-key"
-    )
+    return f"there is no field {key!r}; the fields are {shown or 'none'}. Name the text's field with --text-key"
 
 
 def record_text(record: Any, key: str) -> bytes:
@@ -127,9 +125,7 @@ def to_utf8(text: str) -> bytes:
         code = ord(text[error.start])
         if 0xDC80 <= code <= 0xDCFF:  # How `surrogateescape` keeps an undecodable byte.
             raise BadRecord(not_utf8(code - 0xDC00)) from None
-        raise BadRecord(
-            f"the text has half of a surrogate pair, U+{code:X}, which is not a character"
-        ) from None
+        raise BadRecord(f"the text has half of a surrogate pair, U+{code:X}, which is not a character") from None
 
 
 def not_utf8(byte: int) -> str:

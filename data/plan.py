@@ -40,9 +40,7 @@ class Plan(NamedTuple):
         try:
             reading, shard_tokens, parts = json.loads((out / UNFINISHED / "plan.json").read_bytes())
         except FileNotFoundError:
-            raise UserError(
-                f"{out} has no plan; run `manyheads prepare INPUT --out {out} --plan` first"
-            ) from None
+            raise UserError(f"{out} has no plan; run `manyheads prepare INPUT --out {out} --plan` first") from None
         parts = [Part(name, [InputFile(*file) for file in files], *held) for name, files, *held in parts]
         return Plan(Reading(*reading), shard_tokens, parts)
 
@@ -90,9 +88,7 @@ def plan_parts(
     else:
         _check_free(out)
         words, count = tokenizer == "words", count_workers(workers)
-        chosen = named or learn_tokenizer(
-            train_files, reading, words=words, vocab_size=vocab_size, workers=count
-        )
+        chosen = named or learn_tokenizer(train_files, reading, words=words, vocab_size=vocab_size, workers=count)
         shutil.rmtree(out / UNFINISHED, ignore_errors=True)
         _write_tokenizer(chosen, out, out / UNFINISHED)
 
@@ -143,9 +139,7 @@ def _find(
     files = find_files(_listed(inputs), reading.format, out)
     train_files = [file for file in files if not held or Path(file.path).resolve() not in held]
     if not train_files:
-        raise UserError(
-            "there is nothing to train on; give at least one input that is not also given to --valid"
-        )
+        raise UserError("there is nothing to train on; give at least one input that is not also given to --valid")
     kinds = Counter(file.format for file in train_files + valid_files)
     log.info("input files: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()))
     return train_files, valid_files

@@ -73,9 +73,7 @@ def finish_parts(out: str | Path) -> dict[str, Any]:
         if not (folder / MANIFEST).exists():
             write_atomically(folder / MANIFEST, _join(folder).serialize())
         if (folder / UNFINISHED).exists():
-            listed = {
-                shard.name for split in Dataset(folder).manifest.splits.values() for shard in split.shards
-            }
+            listed = {shard.name for split in Dataset(folder).manifest.splits.values() for shard in split.shards}
             for path in [*folder.glob("*.tar"), *folder.glob("*.partial")]:
                 if path.name not in listed:
                     path.unlink()
@@ -88,9 +86,7 @@ def _writing(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Failure(
-            f"cannot write to {out}: {error.strerror}; once it can be, run the command again"
-        ) from None
+        raise Failure(f"cannot write to {out}: {error.strerror}; once it can be, run the command again") from None
 
 
 def _join(out: Path) -> Manifest:
@@ -98,9 +94,7 @@ def _join(out: Path) -> Manifest:
     states: dict[str, State] = {}
     for part in plan.parts:
         if (state := finished_state(part, out)) is None:
-            raise UserError(
-                f"part {part.name} of {out} is unfinished; run the same `manyheads prepare` again"
-            )
+            raise UserError(f"part {part.name} of {out} is unfinished; run the same `manyheads prepare` again")
         states[part.name] = state
     tallies, shards = {"train": Tally(), "valid": Tally()}, {"train": [], "valid": []}
     for name, state in states.items():
@@ -114,9 +108,7 @@ def _join(out: Path) -> Manifest:
     if tallies["train"].tokens == tallies["train"].documents:
         for path in out.glob("*.tar"):
             path.unlink()
-        raise UserError(
-            "the inputs hold no text" + (f": all {skipped:,} records were bad" if skipped else "")
-        )
+        raise UserError("the inputs hold no text" + (f": all {skipped:,} records were bad" if skipped else ""))
 
     if plan.parts[0].held_share:
         with ShardSeries(out / "valid-00000", tokenizer.dtype.str, plan.shard_tokens, []) as valid:
@@ -125,15 +117,11 @@ def _join(out: Path) -> Manifest:
             valid.write(_move_tail(out, shards["train"], tallies["train"], tallies["valid"], tokenizer))
         shards["valid"] = valid.done
     known = not isinstance(tokenizer, Numbers)
-    splits = {
-        name: Split(t.documents, t.bytes if known else None, shards[name]) for name, t in tallies.items()
-    }
+    splits = {name: Split(t.documents, t.bytes if known else None, shards[name]) for name, t in tallies.items()}
     return Manifest(tokenizer.vocabulary, splits, skipped)
 
 
-def _move_tail(
-    out: Path, shards: list[Shard], train: Tally, valid: Tally, tokenizer: Tokenizer
-) -> np.ndarray:
+def _move_tail(out: Path, shards: list[Shard], train: Tally, valid: Tally, tokenizer: Tokenizer) -> np.ndarray:
     """If too little was held out, take the tail off `shards` and give it. Their files are left untouched."""
     tokens = Tokens(LocalStore(str(out)), list(shards), tokenizer.dtype.str)
     cut = find_tail(tokens, valid.tokens, tokenizer)

@@ -100,11 +100,7 @@ def _utf8(stream: BinaryIO, path: str, encoding: str | None) -> Iterator[bytes]:
 
 def _read_text(blocks: Iterator[bytes], path: str, reading: Reading) -> Iterator[Piece]:
     head = next(blocks, b"")
-    if (
-        not reading.format
-        and head.startswith(b"{")
-        and _is_record(head.partition(b"\n")[0], reading.text_key)
-    ):
+    if not reading.format and head.startswith(b"{") and _is_record(head.partition(b"\n")[0], reading.text_key):
         raise UserError(
             f"{path} is named like plain text but starts like JSON Lines; "
             "say which it is with --format json or --format text"

@@ -1,54 +1,25 @@
-"""SentencePiece: training a lossless model, and encoding with any model.
-
-The library spends its time merging the same common words again and again. Where no piece reaches across
-the start of a word, a word's ids do not depend on its neighbours, so bulk encoding looks them up instead.
-"""
+"""SentencePiece: encoding with any model, and training a lossless one."""
 
 import io
 import re
-import struct
+import string
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sentencepiece
 
 from .tokenizer import SENTENCEPIECE_FILE, Ids, Tokenizer
 
+if TYPE_CHECKING:
+    from .fragments import FragmentCache
+
 RESERVED = 3 + 256  # <unk>, <s>, </s> and a piece for each byte.
 
 _SPACE = "\u2581"  # How SentencePiece writes a space, and so what it turns into one.
-_SPACE_BYTES = _SPACE.encode()
-_CACHED_WORDS = 1_000_000
-_LONGEST_CACHED = 48
-_FRAGMENTS = re.compile(r"[\r\n]+| *[^ \r\n]{1,64}| {1,64}")
 _UNTRAINABLE = "\t\0\u2581\u2585"  # These have meanings to the trainer. They are encoded as bytes.
-
-
-def split_words(text: bytes) -> list[bytes]:
-    """Cut at the first space of every run of spaces, and drop that space. The others become 0xFF."""
-    if b"  " in text:
-        text = text.replace(b"  ", b" \xff").replace(b"\xff ", b"\xff\xff")
-    return text.split(b" ")
-
-
-def _restore(word: bytes) -> bytes:
-    return b" " + word.replace(b"\xff", b" ")
-
-
-class _WordCache(dict[bytes, bytes]):
-    def __init__(self, pack: Callable[[bytes], bytes]) -> None:
-        self.pack = pack
-
-    def __missing__(self, word: bytes) -> bytes:
-        packed = self.pack(_restore(word))
-        if len(word) <= _LONGEST_CACHED:
-            if len(self) >= _CACHED_WORDS:
-                self.clear()
-            self[word] = packed
-        return packed
 
 
 class SentencePiece(Tokenizer):
@@ -78,17 +49,10 @@ class SentencePiece(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return {SENTENCEPIECE_FILE: self._model}
 
-    def pack(self, text: bytes) -> bytes:
-        cache = self._cache
-        if cache is None or _SPACE_BYTES in text:
-            return super().pack(text)
-        if not self._verbatim:
-            text = self._library.Normalize(text.decode()).replace(_SPACE, " ").encode()
-        words = split_words(text)
-        first, words[0] = words[0], b""  # The one word with no space before it.
-        packed = list(map(cache.__getitem__, words))
-        packed[0] = cache.pack(first) if first else b""
-        return b"".join(packed)
+    def pack(self, texts: Sequence[bytes]) -> list[bytes]:
+        if self._cache is not None and not self._space_as_bytes:
+            texts = [self._library.Normalize(text.decode()).replace(_SPACE, " ").encode() for text in texts]
+        return super().pack(texts)
 
     def count_bytes(self, ids: Ids) -> int:
         return int(self._piece_bytes[np.asarray(ids, np.int64)].sum())
@@ -100,17 +64,13 @@ class SentencePiece(Tokenizer):
         return sentencepiece_model_pb2.ModelProto.FromString(self._model)  # pyright: ignore
 
     @cached_property
-    def _verbatim(self) -> bool:
-        """Whether the model takes text as it is, without normalising it."""
-        spec = self._proto.normalizer_spec
-        return not (spec.precompiled_charsmap or spec.add_dummy_prefix or spec.remove_extra_whitespaces)
-
-    @cached_property
     def _space_as_bytes(self) -> list[int]:
-        """Ids that decode to U+2581 itself, for a model that is otherwise lossless."""
-        if not (self._verbatim and self._proto.trainer_spec.byte_fallback):
+        """Ids that decode to U+2581 itself, if the model takes all other text as it is."""
+        spec = self._proto.normalizer_spec
+        normalises = spec.precompiled_charsmap or spec.add_dummy_prefix or spec.remove_extra_whitespaces
+        if normalises or not self._proto.trainer_spec.byte_fallback:
             return []
-        return [self._library.PieceToId(f"<0x{byte:02X}>") for byte in _SPACE_BYTES]
+        return [self._library.PieceToId(f"<0x{byte:02X}>") for byte in _SPACE.encode()]
 
     @cached_property
     def _piece_bytes(self) -> np.ndarray:
@@ -121,36 +81,52 @@ class SentencePiece(Tokenizer):
         return np.array([length(piece) for piece in self._proto.pieces])
 
     @cached_property
-    def _cache(self) -> _WordCache | None:
-        """None unless encoding word by word gives exactly the ids of encoding the whole."""
+    def _cache(self) -> "FragmentCache | None":
+        from .fragments import FragmentCache
+
         proto = self._proto
         if (
             proto.trainer_spec.model_type != proto.trainer_spec.BPE  # Unigram's sums round by context.
             or not proto.normalizer_spec.escape_whitespaces
-            or not any(piece.piece == _SPACE for piece in proto.pieces)
-            or any(_SPACE in p.piece.lstrip(_SPACE) or p.type == p.UNUSED for p in proto.pieces)
+            or any(piece.type == piece.UNUSED for piece in proto.pieces)
         ):
             return None
-        bare = type(proto).FromString(self._model)
+        if self._space_as_bytes:
+            return FragmentCache(self._cuts(), self.encode, self.dtype)
+        bare = type(proto).FromString(self._model)  # `pack` normalises the text before it is cut.
         bare.normalizer_spec.precompiled_charsmap = b""
         bare.normalizer_spec.add_dummy_prefix = bare.normalizer_spec.remove_extra_whitespaces = False
-        encode: Any = sentencepiece.SentencePieceProcessor(model_proto=bare.SerializeToString()).Encode
-        code = self.dtype.char
+        library: Any = sentencepiece.SentencePieceProcessor(model_proto=bare.SerializeToString())
+        return FragmentCache(self._cuts(), library.Encode, self.dtype)
 
-        def pack(word: bytes) -> bytes:
-            ids = encode(word)
-            return struct.pack(f"<{len(ids)}{code}", *ids)
+    def _cuts(self) -> np.ndarray:
+        """BPE never merges across two bytes that are not neighbours in any piece."""
+        cuts = np.ones((256, 256), bool)
+        merged = (p.piece for p in self._proto.pieces if p.type in (p.NORMAL, p.USER_DEFINED))
+        pieces = [piece.replace(_SPACE, " ").encode() for piece in merged]
+        if not self._proto.trainer_spec.byte_fallback:  # A run of unknown characters is one <unk>.
+            known = np.isin(np.arange(256), [piece[0] for piece in pieces if len(piece) == 1])
+            cuts &= known[:, None] | known
+        spelled = np.frombuffer(b"\xff".join(pieces), np.uint8)
+        cuts[spelled[:-1], spelled[1:]] = False
+        cuts[:, 0x80:0xC0] = False  # Inside a character.
+        return cuts
 
-        return _WordCache(pack)
+
+def training_cuts() -> np.ndarray:
+    """Where the pieces that we train must end: at a word's spaces, at line breaks, and around punctuation."""
+    space, breaks, letter, mark = (
+        np.isin(np.arange(256), list(characters.encode()))
+        for characters in (" ", "\r\n", string.ascii_letters, string.punctuation + string.digits)
+    )
+    around_marks = np.outer(letter, mark) | np.outer(mark, letter)
+    return np.outer(~space, space) | (breaks[:, None] != breaks) | around_marks
 
 
-def train_sentencepiece(words: Mapping[bytes, int], vocab_size: int) -> SentencePiece:
-    """A lossless BPE model of at most `vocab_size` pieces, from counts of what `split_words` gave."""
-    fragments: Counter[str] = Counter({" ": 1, "a": 1})  # The trainer cannot start from nothing.
-    for word, count in words.items():
-        for fragment in _FRAGMENTS.findall(_restore(word).decode()):
-            fragments[fragment] += count
-    alphabet = re.compile(f"[ {re.escape(_alphabet(fragments, (vocab_size - RESERVED) * 3 // 4))}]+")
+def train_sentencepiece(counts: Mapping[bytes, int], vocab_size: int) -> SentencePiece:
+    """A lossless BPE model of at most `vocab_size` pieces, from counts of text cut at `training_cuts`."""
+    fragments = {" a": 1} | {fragment.decode(): count for fragment, count in counts.items()}  # Never empty.
+    alphabet = re.compile(f"[ {re.escape(_alphabet(fragments, (vocab_size - RESERVED) * 3 // 4))}]{{1,64}}")
     sentences: Counter[str] = Counter()
     for fragment, count in fragments.items():
         for sentence in alphabet.findall(fragment):

@@ -77,9 +77,7 @@ def _find_header(head: list[str], path: str, key: str, usual_delimiter: str) -> 
     if key.isdecimal() and int(key) > 0:
         first = next(row for row in csv.reader(head, delimiter=usual_delimiter) if row)
         return _Header(0, usual_delimiter, first, int(key) - 1)
-    raise UserError(
-        f"{path}: {no_such_field(widest, key)}, or if there is no header, its number (--text-key 1)"
-    )
+    raise UserError(f"{path}: {no_such_field(widest, key)}, or if there is no header, its number (--text-key 1)")
 
 
 def _dialect(lines: list[str], delimiter: str) -> dict[str, Any]:

@@ -7,11 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..configs import UserError
 from .manifest import Vocabulary, digest, token_dtype
+
+if TYPE_CHECKING:
+    from .fragments import FragmentCache
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 HUGGING_FACE_FILE = "tokenizer.json"
@@ -40,9 +44,16 @@ class Tokenizer(ABC):
     def files(self) -> dict[str, bytes]:
         """The files, by name, from which `load_tokenizer` makes this tokenizer again."""
 
-    def pack(self, text: bytes) -> bytes:
-        """The ids of UTF-8 text as they are stored: `encode` for bulk work."""
-        return np.array(self.encode(text.decode()), self.dtype).tobytes()
+    def pack(self, texts: Sequence[bytes]) -> list[bytes]:
+        """The ids of each UTF-8 text, as they are stored: `encode` for bulk work."""
+        if self._cache is not None:
+            return self._cache.pack(texts)
+        return [np.array(self.encode(text.decode()), self.dtype).tobytes() for text in texts]
+
+    @cached_property
+    def _cache(self) -> "FragmentCache | None":
+        """None unless encoding fragment by fragment gives exactly the ids of encoding the whole."""
+        return None
 
     def count_bytes(self, ids: Ids) -> int:
         """The UTF-8 length of the text that the ids stand for."""
@@ -81,8 +92,8 @@ class Bytes(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return self._plain_files()
 
-    def pack(self, text: bytes) -> bytes:
-        return np.frombuffer(text, np.uint8).astype(self.dtype).tobytes()
+    def pack(self, texts: Sequence[bytes]) -> list[bytes]:
+        return [np.frombuffer(text, np.uint8).astype(self.dtype).tobytes() for text in texts]
 
     def count_bytes(self, ids: Ids) -> int:
         return len(self._text_ids(ids))

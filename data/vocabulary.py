@@ -12,12 +12,13 @@ import numpy as np
 
 from ..configs import UserError
 from .dataset import Dataset
+from .fragments import count_fragments
 from .inputs import InputFile
 from .manifest import MANIFEST
 from .pieces import Piece, Reading, documents
 from .progress import show_progress
 from .readers import in_chunks, read_file
-from .subwords import RESERVED, split_words, train_sentencepiece
+from .subwords import RESERVED, train_sentencepiece, training_cuts
 from .tokenizer import (
     HUGGING_FACE_FILE,
     SENTENCEPIECE_FILE,
@@ -36,7 +37,7 @@ T = TypeVar("T")
 
 SAMPLE = 128 * 2**20  # Bytes of text that a SentencePiece model learns from.
 SURVEY = 1024 * 2**20  # Bytes of text that are read to choose them.
-_TRAINED_WORDS = 2_000_000  # The commonest distinct words. This bounds the trainer's time and memory.
+_TRAINED_FRAGMENTS = 2_000_000  # The commonest. This bounds the trainer's time and memory.
 _SMALLEST = RESERVED + 8
 
 
@@ -59,9 +60,7 @@ def _find(name: str) -> Tokenizer:
     if path.is_dir():
         return load_tokenizer(path)
     if path.is_file() and path.suffix == ".json":
-        return tokenizer_from_files(
-            read_tokenizer_files(path.parent) | {HUGGING_FACE_FILE: path.read_bytes()}, name
-        )
+        return tokenizer_from_files(read_tokenizer_files(path.parent) | {HUGGING_FACE_FILE: path.read_bytes()}, name)
     if path.is_file():
         return tokenizer_from_files({SENTENCEPIECE_FILE: path.read_bytes()}, name)
     if path.suffix in (".model", ".json") or name.startswith(("/", ".", "~")):
@@ -78,14 +77,12 @@ def learn_tokenizer(
     if indexed and (words or len(indexed) < len(files)):
         raise UserError(f"{indexed[0].path} is already tokenized; name its tokenizer with --tokenizer")
     if vocab_size is not None and vocab_size < (smallest := 3 if words or indexed else _SMALLEST):
-        raise UserError(
-            f"--vocab-size {vocab_size} is too small; use {smallest} or more, or --tokenizer bytes"
-        )
+        raise UserError(f"--vocab-size {vocab_size} is too small; use {smallest} or more, or --tokenizer bytes")
     survey = partial(_survey, files, reading, workers)
     if indexed:
         return _numbers(survey(_id_extremes, sample=False), vocab_size)
     counts: Counter[bytes] = Counter()
-    for counted in survey(_count_whole_words if words else _count_words, sample=not words):
+    for counted in survey(_count_whole_words if words else _count_fragments, sample=not words):
         counts.update(counted)
     return _words(counts, vocab_size) if words else _subwords(counts, vocab_size, files)
 
@@ -106,14 +103,10 @@ def _survey(
         show_progress("learning the vocabulary", sum(file.size for file in files)) as advance,
     ):
         chunks = enumerate(in_chunks(_heads(files, reading, read_share, advance)))
-        yield from workers.map(
-            c for n, c in chunks if math.ceil((n + 1) * kept_share) > math.ceil(n * kept_share)
-        )
+        yield from workers.map(c for n, c in chunks if math.ceil((n + 1) * kept_share) > math.ceil(n * kept_share))
 
 
-def _heads(
-    files: list[InputFile], reading: Reading, share: float, advance: Callable[[int], None]
-) -> Iterator[Piece]:
+def _heads(files: list[InputFile], reading: Reading, share: float, advance: Callable[[int], None]) -> Iterator[Piece]:
     """The first `share` of each file. Where that is less than a piece, a piece of every few files."""
     credit = 0.0
     for file in files:
@@ -125,22 +118,18 @@ def _heads(
                     break
 
 
-def _count_words(pieces: Iterator[Piece]) -> Counter[bytes]:
-    counts: Counter[bytes] = Counter()
-    for piece in pieces:
-        counts.update(split_words(piece.data))
-    del counts[b""]
-    return counts
+def _count_fragments(pieces: Iterator[Piece]) -> Counter[bytes]:
+    return count_fragments([piece.data for piece in pieces], training_cuts())
 
 
 def _subwords(counts: Counter[bytes], vocab_size: int | None, files: list[InputFile]) -> Tokenizer:
-    size = sum((len(word) + 1) * count for word, count in counts.items()) + 1
+    size = sum(len(fragment) * count for fragment, count in counts.items()) + 1
     if size > SAMPLE // 2 and (total := sum(file.text_size for file in files)) > SAMPLE:
         size = total
     wanted = vocab_size or min(max(2 ** round(math.log2(size) / 2), 512), 32_768)
     log.info(f"training a SentencePiece model of {wanted:,} pieces")
-    if len(counts) > _TRAINED_WORDS:
-        counts = Counter(dict(_commonest(counts)[:_TRAINED_WORDS]))
+    if len(counts) > _TRAINED_FRAGMENTS:
+        counts = Counter(dict(_commonest(counts)[:_TRAINED_FRAGMENTS]))
     tokenizer = train_sentencepiece(counts, wanted)
     if vocab_size and tokenizer.vocab_size < vocab_size:
         log.warning(f"the text is enough for only {tokenizer.vocab_size:,} of the {vocab_size:,} pieces")
@@ -167,9 +156,7 @@ def _commonest(counts: Counter[bytes]) -> list[tuple[bytes, int]]:
 def _id_extremes(pieces: Iterator[Piece]) -> tuple[int, set[int]]:
     """The highest id, and the ids with which documents end."""
     arrays = [(np.frombuffer(piece.data, "<u4"), piece.ends) for piece in pieces if piece.data]
-    return max((int(ids.max()) for ids, _ in arrays), default=0), {
-        int(ids[-1]) for ids, ends in arrays if ends
-    }
+    return max((int(ids.max()) for ids, _ in arrays), default=0), {int(ids[-1]) for ids, ends in arrays if ends}
 
 
 def _numbers(extremes: Iterator[tuple[int, set[int]]], vocab_size: int | None) -> Tokenizer:

@@ -22,9 +22,7 @@ def count_workers(asked: int | None) -> int:
     """By default, the cores that this process may use, which under Slurm are those of its allocation."""
     if asked is not None and asked < 1:
         raise UserError(f"--workers {asked} is impossible; use 1 or more")
-    return asked or (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    return asked or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
 class Workers(Generic[T]):
@@ -42,9 +40,7 @@ class Workers(Generic[T]):
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.close()
         if isinstance(error, BrokenProcessPool):
-            raise Failure(
-                "a worker was killed, perhaps for lack of memory; rerun with fewer --workers"
-            ) from None
+            raise Failure("a worker was killed, perhaps for lack of memory; rerun with fewer --workers") from None
 
     def close(self) -> None:
         self.closed = True
