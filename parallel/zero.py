@@ -42,8 +42,6 @@ class Zero:
     def on_layer(self, layer: nn.Module) -> None:
         if self._stage == 3:
             self._deepspeed.zero.Init(layer, self._mesh.data.group, config_dict_or_path=self._settings, mpu=self._mpu)
-            # A layer's weights are gathered together, with no hooks inside it to break a compiled graph.
-            self._deepspeed.utils.set_z3_leaf_module(layer, True)
 
     def start(self, network: Network, optimizer: torch.optim.Optimizer) -> None:
         self._engine, self._zero, *_ = self._deepspeed.initialize(
@@ -51,6 +49,13 @@ class Zero:
         )
         self._zero.loss_scaler.raise_error_at_min_scale = False
         self._network = network
+        if self._stage == 3:
+            # Gather a layer's weights together, with no hooks inside it to break a compiled graph. Marked
+            # as leaves before `initialize`, layers would also lose the hooks that reduce each gradient.
+            self._zero.parameter_offload.destroy()
+            for layer in network.layers.values():
+                self._deepspeed.utils.set_z3_leaf_module(layer, True)
+            self._zero.parameter_offload.setup_zero_stage3_hooks()
         for weight in network.parameters():
             weight.grad_dtype = torch.float32
 
@@ -89,7 +94,8 @@ class Zero:
         self._engine.set_gradient_accumulation_boundary(last)
         with self._release_saved_weights():
             loss = self._engine(batch)
-        self._engine.backward(loss * scale)
+        # Stage 3 can only average over the data ranks.
+        self._engine.backward(loss * scale * (self._mesh.data.size if self._stage == 3 else 1))
         return loss.detach()
 
     def step(self) -> None:
@@ -174,7 +180,7 @@ def _settings(config: Config, mesh: Mesh, dtype: torch.dtype) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": parallel.pipeline == 1,
-        "gradient_allreduce_op": "sum",
+        "gradient_allreduce_op": "mean" if parallel.zero == 3 else "sum",
         "gradient_clipping": 0,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
