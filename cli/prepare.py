@@ -30,9 +30,7 @@ def prepare(
     text_key: Annotated[str, typer.Option(help="The field or column that holds the text.")] = "text",
     format: Annotated[
         str | None,
-        typer.Option(
-            help="text, json, csv, tsv, parquet, tar or megatron. By default each file's name tells."
-        ),
+        typer.Option(help="text, json, csv, tsv, parquet, tar or megatron. By default each file's name tells."),
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="Of text that is not UTF-8, such as cp1252.")] = None,
     skip_bad_records: Annotated[
@@ -49,9 +47,7 @@ def prepare(
     task: Annotated[
         str | None, typer.Option(metavar="I/N", help="Write share I of N of the planned parts, from 0.")
     ] = None,
-    finish: Annotated[
-        bool, typer.Option("--finish", help="Join the written parts into the dataset.")
-    ] = False,
+    finish: Annotated[bool, typer.Option("--finish", help="Join the written parts into the dataset.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn text into a tokenized dataset. Run again, it continues where it stopped."""

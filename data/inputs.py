@@ -27,6 +27,7 @@ _UNREADABLE = {
     **dict.fromkeys([".pdf", ".doc", ".docx", ".epub"], "convert it to plain text"),
     ".arrow": "convert it to Parquet",
 }
+_NOTES = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
 _LITTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
@@ -51,10 +52,15 @@ def find_files(inputs: Sequence[str | Path], format: str | None, exclude: Path) 
         paths = [path for match in _matches(given) for path in _walk(match, exclude.resolve(), ())]
         if not paths:
             raise UserError(f"{given} holds no files to read")
-        for path in paths:
-            file = _identify(path, format)
+        for file in _without_notes([_identify(path, format) for path in paths]):
             files.setdefault(os.path.realpath(file.path), file)
     return list(files.values())
+
+
+def _without_notes(files: list[InputFile]) -> list[InputFile]:
+    """A README or a licence is about the data if all the other files are records rather than plain text."""
+    others = [file for file in files if not (file.format == "text" and _NOTES.match(Path(file.path).name))]
+    return others if others and all(file.format != "text" for file in others) else files
 
 
 def _matches(given: str) -> Iterator[Path]:

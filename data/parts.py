@@ -97,7 +97,7 @@ class PartWriter:
     def write(self, part: Part) -> None:
         """Write what is missing of the part's shards. Its held-out tokens wait in a file of their own."""
         with part.work_file(self.out, "held").open("ab") as held:
-            _lock(held, self.out)
+            lock(held, self.out)
             if state := finished_state(part, self.out):
                 self.advance(sum(file.size for file in part.files))
                 return
@@ -167,7 +167,8 @@ def _save(state: State, path: Path, held: BinaryIO) -> None:
     state.save(path)
 
 
-def _lock(file: BinaryIO, out: Path) -> None:
+def lock(file: BinaryIO, out: Path) -> None:
+    """Refuse to go on if another process is writing the part that `file` belongs to."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

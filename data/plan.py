@@ -3,6 +3,7 @@
 import codecs
 import json
 import logging
+import re
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from ..configs import UserError
 from . import holdout
 from .inputs import InputFile, find_files
 from .manifest import MANIFEST, UNFINISHED, digest, write_atomically
-from .parts import Part, stamp
+from .parts import Part, lock, stamp
 from .pieces import Reading
 from .tokenizer import FILES, Tokenizer, load_tokenizer
 from .vocabulary import learn_tokenizer, named_tokenizer
@@ -25,6 +26,7 @@ RECIPE = "recipe.json"  # What a dataset was made from. It tells a rerun from a 
 SHARD_TOKENS = 2**28
 _BYTES_PER_TOKEN = 4  # Roughly.
 _SHARDS_PER_PART = 2
+_NAMED_LIKE_VALIDATION = re.compile(r"(val|valid|validation|dev|test)[-_.\d]", re.IGNORECASE)
 
 
 class Plan(NamedTuple):
@@ -89,6 +91,7 @@ def plan_parts(
         _check_free(out)
         words, count = tokenizer == "words", count_workers(workers)
         chosen = named or learn_tokenizer(train_files, reading, words=words, vocab_size=vocab_size, workers=count)
+        _check_free(out)  # Again, since learning takes a while.
         shutil.rmtree(out / UNFINISHED, ignore_errors=True)
         _write_tokenizer(chosen, out, out / UNFINISHED)
 
@@ -140,6 +143,10 @@ def _find(
     train_files = [file for file in files if not held or Path(file.path).resolve() not in held]
     if not train_files:
         raise UserError("there is nothing to train on; give at least one input that is not also given to --valid")
+    for file in train_files:
+        if file.format != "text" and _NAMED_LIKE_VALIDATION.match(Path(file.path).name):
+            log.warning(f"{file.path} will be trained on; if it is for validation, give it to --valid")
+            break
     kinds = Counter(file.format for file in train_files + valid_files)
     log.info("input files: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()))
     return train_files, valid_files
@@ -154,6 +161,9 @@ def _check_free(out: Path) -> None:
         raise UserError(f"--out {out} is a file; name a folder")
     if out.exists() and any(out.iterdir()) and not (out / UNFINISHED).is_dir():
         raise UserError(f"{out} already holds other files; give --out a new or empty folder")
+    for held in (out / UNFINISHED).glob("*.held"):
+        with held.open("ab") as file:
+            lock(file, out)
 
 
 def _write_tokenizer(tokenizer: Tokenizer, out: Path, folder_to_make: Path) -> None:

@@ -5,13 +5,12 @@ import itertools
 import logging
 import os
 import tempfile
-import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cached_property, partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -76,9 +75,8 @@ class RemoteStore(Store):
         self._root = root.rstrip("/")
         self._cache_dir, self._cache_gib = cache_dir, cache_gib
         self._addresses: dict[str, int] = {}
-        self._answered = False
-        self._honours_ranges = False
-        self._one_at_a_time = threading.Lock()
+        self._answered = self._fetched = False
+        self._whole_shard = "", b""  # The last that a server sent when asked for a range.
 
     @cached_property
     def _cache(self) -> Cache | None:
@@ -94,23 +92,37 @@ class RemoteStore(Store):
         return self._retry(name, lambda: self._files.cat_file(f"{self._root}/{name}"))
 
     def read_range(self, shard: Shard, size: int, offset: int) -> bytes:
+        name, whole = self._whole_shard
+        if name == shard.name:
+            return whole[offset : offset + size]
         try:
             data = self._retry(shard.name, partial(self._request, shard, size, offset))
         except FileNotFoundError:
             raise self.fault(shard.name, "is missing") from None
-        whole = len(data) > size
-        if not whole:
-            self._honours_ranges = True
         if self._cache:
-            self._cache.write(data, self._addresses[shard.name] + (0 if whole else offset))
-        return data[offset : offset + size] if whole else data
+            self._cache.write(data, self._addresses[shard.name] + (offset if len(data) == size else 0))
+        if len(data) == size:
+            return data
+        if not name:
+            log.warning(f"the server of {self.path} ignores ranges, so whole shards are downloaded")
+        self._whole_shard = shard.name, data
+        return data[offset : offset + size]
 
     def read_spans(self, spans: Sequence[Span], width: int) -> list[bytes]:
         results = [self._cached(span, width) for span in spans]
-        missing = [span for span, result in zip(spans, results, strict=True) if not result]
-        with ThreadPoolExecutor(_CONNECTIONS) as threads:
-            fetched = threads.map(partial(self._fetch, width=width), missing)
-            return [result or next(fetched) for result in results]
+        missing = [number for number, result in enumerate(results) if not result]
+        # Until a server is known to honour ranges, it may answer each request with a whole shard.
+        while missing and (self._whole_shard[0] or not self._fetched):
+            span = spans[number := missing.pop()]
+            results[number] = self._cached(span, width) or self._fetch(span, width)
+            self._fetched = True
+        if missing:
+            # Unlike an executor's, these threads do not hold up the exit while they wait out an outage.
+            with ThreadPool(min(len(missing), _CONNECTIONS)) as threads:
+                fetched = threads.imap(lambda number: self._fetch(spans[number], width), missing)
+                for number, tokens in zip(missing, fetched, strict=True):
+                    results[number] = tokens
+        return results
 
     def _cached(self, span: Span, width: int) -> bytes:
         """The span's tokens, or nothing."""
@@ -121,14 +133,10 @@ class RemoteStore(Store):
         return b""
 
     def _fetch(self, span: Span, width: int) -> bytes:
-        # A server that ignores ranges sends a whole shard, which must not happen 32 times at once.
-        with nullcontext() if self._honours_ranges else self._one_at_a_time:
-            if tokens := self._cached(span, width):
-                return tokens
-            try:
-                return read_tokens(partial(self.read_range, span.shard), span.shard, width, *span[1:])
-            except Damaged:
-                raise self.altered(span.shard) from None
+        try:
+            return read_tokens(partial(self.read_range, span.shard), span.shard, width, *span[1:])
+        except Damaged:
+            raise self.altered(span.shard) from None
 
     def _request(self, shard: Shard, size: int, offset: int) -> bytes:
         """The range, or the whole shard from a server that ignores ranges."""

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -9,39 +10,41 @@ from ..configs import UserError
 from .pieces import CHUNK, LONGEST_RECORD, BadRecord, Piece, find_key, no_such_field, to_utf8, too_long
 
 _DELIMITERS = ",;\t|"
+_HEAD_LINES = 1000  # From which the dialect is told.
 _TITLE_LINES = 20  # How far down the header may be.
 
 
 class _Header(NamedTuple):
-    lines: int  # Up to and including it.
+    lines: int  # Up to and including it; 0 if the table has none.
     delimiter: str
     names: list[str]
     column: int
 
 
 def read_csv(blocks: Iterator[bytes], path: str, key: str, usual_delimiter: str) -> Iterator[Piece]:
-    """`key` names a column of the header, or is a column's number in a file that has no header."""
+    """`key` names a column of the header, or is `column:N` for a file that has no header."""
     csv.field_size_limit(LONGEST_RECORD)
     lines = _lines(blocks, path)
-    head = list(itertools.islice(lines, 1000))
+    head = list(itertools.islice(lines, _HEAD_LINES))
     if not any(line.strip() for line in head):
         return
-    header = _find_header(head, path, key, usual_delimiter)
-    dialect = _dialect(head[header.lines :], header.delimiter)
-    rows = csv.reader(itertools.chain(head[header.lines :], lines), **dialect)
+    delimiters = usual_delimiter + _DELIMITERS
+    if numbered := re.fullmatch(r"column:([1-9]\d{0,5})", key):
+        header = _without_header(head, delimiters, int(numbered[1]) - 1)
+    else:
+        header = _find_header(head, path, key, delimiters)
+    rows = csv.reader(itertools.chain(head[header.lines :], lines), **_dialect(head, header))
     while True:
-        line = header.lines + rows.line_num + 1
+        piece = Piece("text", b"", path, header.lines + rows.line_num + 1)
         try:
-            row = next(rows, None)
-            if row is None:
+            if (row := next(rows, None)) is None:
                 return
-            if any(map(str.strip, row)) and (row != header.names or len(row) == 1 or not header.lines):
-                yield Piece("text", _cell(row, header), path, line)
+            if _filled(row) and not _repeats(row, header):
+                yield piece._replace(data=_cell(row, header))
         except csv.Error as error:
-            cause = f"the row's quotation marks do not pair up ({error})"
-            yield Piece("text", b"", path, line).bad(cause)
+            yield piece.bad(f"the row's quotation marks do not pair up ({error})")
         except BadRecord as cause:
-            yield Piece("text", b"", path, line).bad(str(cause))
+            yield piece.bad(str(cause))
 
 
 def _lines(blocks: Iterator[bytes], path: str) -> Iterator[str]:
@@ -57,40 +60,64 @@ def _lines(blocks: Iterator[bytes], path: str) -> Iterator[str]:
     yield from (line.decode(errors="surrogateescape") for line in b"".join(rest).splitlines(keepends=True))
 
 
-def _find_header(head: list[str], path: str, key: str, usual_delimiter: str) -> _Header:
-    """The first line that names the column, under whichever delimiter gives it the most columns."""
-    widest: list[str] = []
-    for number, line in enumerate(head[:_TITLE_LINES]):
-        splits = {d: next(csv.reader([line], delimiter=d), []) for d in usual_delimiter + _DELIMITERS}
-        found = [
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
+def _find_header(head: list[str], path: str, key: str, delimiters: str) -> _Header:
+    """The first line that names the column and has only titles, which are narrower, above it."""
+    top = head[:_TITLE_LINES]
+    found: _Header | None = None
+    for number, line in enumerate(top):
+        candidates = [
             _Header(number + 1, delimiter, names, column)
-            for delimiter, names in splits.items()
-            if (column := find_key(names, key)) is not None
+            for delimiter in delimiters
+            if (column := find_key(names := _split(line, delimiter), key)) is not None
+            and all(_filled(_split(title, delimiter)) < max(_filled(names), 2) for title in top[:number])
         ]
-        if found:
-            header = max(found, key=lambda header: len(header.names))
-            if header.names.count(header.names[header.column]) > 1:
-                raise UserError(f"{path}, line {number + 1}: two columns are named {key!r}; rename one")
-            return header
-        if len(widest) < 2:
-            widest = max([widest, *splits.values()], key=len)
-    if key.isdecimal() and int(key) > 0:
-        first = next(row for row in csv.reader(head, delimiter=usual_delimiter) if row)
-        return _Header(0, usual_delimiter, first, int(key) - 1)
-    raise UserError(f"{path}: {no_such_field(widest, key)}, or if there is no header, its number (--text-key 1)")
+        widest = max(candidates, key=lambda header: (_filled(header.names), len(header.names)), default=None)
+        if widest and (not found or _filled(widest.names) > 1):
+            found = widest
+        # A lone `Text` is a title if a wider header comes next.
+        if found and (_filled(found.names) > 1 or (found is not widest and line.strip(delimiters + " \r\n"))):
+            break
+    if not found:
+        names = max((_split(line, d) for line in top[:3] for d in delimiters), key=_filled)
+        raise UserError(f"{path}: {no_such_field(names, key)}, or with no header its number (column:1)")
+    if found.names.count(found.names[found.column]) > 1:
+        raise UserError(f"{path}, line {found.lines}: two columns are named {key!r}; rename one")
+    return found
 
 
-def _dialect(lines: list[str], delimiter: str) -> dict[str, Any]:
+def _without_header(head: list[str], delimiters: str, column: int) -> _Header:
+    """The delimiter is the first that divides the first rows alike."""
+    for delimiter in delimiters:
+        rows = list(itertools.islice(filter(_filled, csv.reader(head, delimiter=delimiter)), _TITLE_LINES))
+        if len({len(row) for row in rows}) == 1 and len(rows[0]) > 1:
+            return _Header(0, delimiter, ["?"] * len(rows[0]), column)
+    return _Header(0, delimiters[0], ["?"] * (column + 1), column)
+
+
+def _dialect(head: list[str], header: _Header) -> dict[str, Any]:
     """Spreadsheets quote fields. Programs often write TSV with no quoting, and then quotes are text."""
-    quoted = {"delimiter": delimiter, "strict": True}
-    if delimiter != "\t":
-        return quoted
+    spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
+    quoted = {"delimiter": header.delimiter, "skipinitialspace": spaced, "strict": True}
     try:
-        list(csv.reader(lines, **quoted))
+        if header.delimiter == "\t":
+            list(csv.reader(head[header.lines :], **quoted))
     except csv.Error as error:
-        if "end of data" not in str(error) or len(lines) < 1000 - _TITLE_LINES:
+        if "end of data" not in str(error) or len(head) < _HEAD_LINES:
             return quoted | {"quoting": csv.QUOTE_NONE}
     return quoted
+
+
+def _repeats(row: list[str], header: _Header) -> bool:
+    """Whether this is the header again, as in files that were joined."""
+    return bool(header.lines) and len(row) > 1 and [row[0].removeprefix("\ufeff"), *row[1:]] == header.names
 
 
 def _cell(row: list[str], header: _Header) -> bytes:

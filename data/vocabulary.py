@@ -1,5 +1,6 @@
 """Finding the tokenizer that the user named, or learning one from the inputs."""
 
+import itertools
 import logging
 import math
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
+from zlib import crc32
 
 import numpy as np
 
@@ -37,7 +39,7 @@ T = TypeVar("T")
 
 SAMPLE = 128 * 2**20  # Bytes of text that a SentencePiece model learns from.
 SURVEY = 1024 * 2**20  # Bytes of text that are read to choose them.
-_TRAINED_FRAGMENTS = 2_000_000  # The commonest. This bounds the trainer's time and memory.
+_TRAINED_BYTES = 8 * 2**20  # Of distinct fragments, the commonest first. This bounds the trainer's time.
 _SMALLEST = RESERVED + 8
 
 
@@ -94,13 +96,14 @@ def _survey(
     total = sum(file.text_size for file in files) + 1
     read_share = SURVEY / total if sample and total > SURVEY else math.inf
     kept_share = SAMPLE / min(total, SURVEY) if sample else 1
+    to_read = round(sum(file.size for file in files) * min(read_share, 1))
 
     def look_at(chunk: list[Piece]) -> T:
         return look(piece for piece in documents(chunk, reading) if piece.kind != "bad")
 
     with (
         Workers(count, look_at) as workers,
-        show_progress("learning the vocabulary", sum(file.size for file in files)) as advance,
+        show_progress("learning the vocabulary", to_read) as advance,
     ):
         chunks = enumerate(in_chunks(_heads(files, reading, read_share, advance)))
         yield from workers.map(c for n, c in chunks if math.ceil((n + 1) * kept_share) > math.ceil(n * kept_share))
@@ -128,9 +131,9 @@ def _subwords(counts: Counter[bytes], vocab_size: int | None, files: list[InputF
         size = total
     wanted = vocab_size or min(max(2 ** round(math.log2(size) / 2), 512), 32_768)
     log.info(f"training a SentencePiece model of {wanted:,} pieces")
-    if len(counts) > _TRAINED_FRAGMENTS:
-        counts = Counter(dict(_commonest(counts)[:_TRAINED_FRAGMENTS]))
-    tokenizer = train_sentencepiece(counts, wanted)
+    ranked = _commonest(counts)
+    sizes = itertools.accumulate(len(fragment) for fragment, _ in ranked)
+    tokenizer = train_sentencepiece(dict(ranked[: sum(size <= _TRAINED_BYTES for size in sizes) or 1]), wanted)
     if vocab_size and tokenizer.vocab_size < vocab_size:
         log.warning(f"the text is enough for only {tokenizer.vocab_size:,} of the {vocab_size:,} pieces")
     return tokenizer
@@ -150,7 +153,8 @@ def _words(counts: Counter[bytes], vocab_size: int | None) -> Tokenizer:
 
 
 def _commonest(counts: Counter[bytes]) -> list[tuple[bytes, int]]:
-    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    """Ties go by a hash, since the alphabet would favour some scripts over others."""
+    return sorted(counts.items(), key=lambda item: (-item[1], crc32(item[0]), item[0]))
 
 
 def _id_extremes(pieces: Iterator[Piece]) -> tuple[int, set[int]]:

@@ -1,0 +1,142 @@
+import random
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+
+from manyheads.configs import Failure, UserError
+from manyheads.data import Batches, Validation, describe, open_corpus, remote
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        server, path = self.server, self.server.folder / self.path.lstrip("/")
+        if server.status or not path.is_file():
+            return self.send_error(server.status or 404)
+        data, status = path.read_bytes(), 200
+        if server.ranges and "Range" in self.headers:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            if first >= len(data):
+                return self.send_error(416)
+            data, status = data[first : last + 1], 206
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        if self.command == "GET":
+            if server.random.random() < server.drops:
+                data, self.close_connection = data[: len(data) // 2], True
+                server.dropped += 1
+            server.sent.append(len(data) if path.suffix == ".tar" else 0)
+            self.wfile.write(data)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+    status, ranges, drops, dropped = None, True, 0.0, 0
+
+
+@pytest.fixture
+def server(counting, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(remote, "PAUSES", [0.0] * len(remote.PAUSES))
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.folder = Path(counting(150_000, valid=1000, shard_tokens=50_000, out=tmp_path / "served"))
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.random, server.sent = random.Random(0), []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def run(tmp_path):
+    """The batches and validation rows of a short run."""
+
+    def rows(path, steps=4, seq_len=256, cache_gib=1.0):
+        corpus = open_corpus({str(path): 1}, cache_dir=str(tmp_path / "cache"), cache_gib=cache_gib)
+        batches = Batches(corpus, seq_len=seq_len, batch=16, seed=0)
+        valid = Validation(corpus.datasets[0], seq_len=seq_len).rows(range(4))
+        return np.concatenate([*(batches.rows(step, range(16)) for step in range(steps)), valid], axis=1)
+
+    return rows
+
+
+def test_a_server_that_drops_connections_part_way_gives_the_same_batches_as_the_disk(server, run):
+    server.drops = 0.3
+    assert np.array_equal(run(server.url), run(server.folder))
+    assert server.dropped > 20
+    assert describe(server.url, verify=True) | {"path": 0} == describe(server.folder, verify=True) | {"path": 0}
+
+
+def test_only_the_ranges_in_use_are_fetched_and_a_node_fetches_them_once(server, run):
+    trained = run(server.url)[0].size * 4
+    assert trained * 0.9 < sum(server.sent) < trained * 1.2
+    server.sent.clear()
+    run(server.url)
+    assert sum(server.sent) == 0
+
+
+def test_a_cache_that_is_small_or_damaged_stays_bounded_and_changes_nothing(server, run, tmp_path):
+    expected, cache = run(server.folder), tmp_path / "cache" / "shards.cache"
+    for _ in range(2):
+        assert np.array_equal(run(server.url, cache_gib=2**-15), expected)
+        assert 0 < cache.stat().st_size <= 2**15
+        cache.write_bytes(random.Random(0).randbytes(2**16))
+
+
+def test_a_server_that_ignores_ranges_sends_each_shard_once(server, run):
+    server.ranges = False
+    assert np.array_equal(run(server.url), run(server.folder))
+    assert sum(server.sent) == sum(path.stat().st_size for path in server.folder.glob("*.tar"))
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("problem", ["is missing", "is truncated", "was altered"])
+def test_a_damaged_remote_shard_is_named(server, run, problem, ranges):
+    server.ranges, shard = ranges, server.folder / "train-00001.tar"
+    data = shard.read_bytes()
+    shard.unlink()
+    if problem != "is missing":
+        shard.write_bytes(data[:100_000] if problem == "is truncated" else data.replace(b"\0\0", b"\0\1"))
+    with pytest.raises(UserError, match=f"{server.url}/train-00001.tar {problem}"):
+        run(server.url)
+
+
+def test_an_outage_that_lasts_is_a_failure_but_not_the_users_mistake(server, tmp_path):
+    batches = Batches(open_corpus({server.url: 1}, cache_dir=str(tmp_path)), seq_len=8, batch=1, seed=0)
+    server.status = 503
+    with pytest.raises(Failure, match=r"could not read .*train-0000\d\.tar.*503") as failure:
+        batches.rows(0, range(1))
+    assert failure.value.status == 1
+
+
+def test_a_wrong_or_forbidden_url_is_the_users_mistake(server):
+    with pytest.raises(UserError, match="is not a prepared dataset"):
+        open_corpus({f"{server.url}/typo": 1})
+    server.status = 403
+    with pytest.raises(UserError, match="was denied"):
+        open_corpus({server.url: 1})
+    with pytest.raises(UserError, match="nosuch"):
+        open_corpus({"nosuch://bucket/data": 1})
+
+
+def test_any_fsspec_file_system_serves_a_dataset(counting, run):
+    folder = counting(150_000, valid=1000, shard_tokens=50_000)
+    memory = fsspec.filesystem("memory")
+    memory.put(f"{folder}/", "/manyheads-test", recursive=True)
+    try:
+        for url in "memory://manyheads-test", f"file://{folder}":
+            assert np.array_equal(run(url), run(folder))
+    finally:
+        memory.rm("/manyheads-test", recursive=True)
