@@ -12,7 +12,7 @@ import numpy as np
 
 from ..configs import UserError
 from .manifest import MANIFEST, UNFINISHED, Shard, parse_manifest
-from .store import LocalStore, Span, Store
+from .store import LocalStore, Store
 from .tokenizer import Tokenizer, fingerprint_files, tokenizer_from_files
 
 _READ_AT_ONCE = 2**22
@@ -37,7 +37,7 @@ class Tokens:
                 number = bisect_right(self._starts, start) - 1
                 shard, first = self._shards[number], start - self._starts[number]
                 taken = min(length, shard.tokens - first)
-                spans.append(Span(shard, first, first + taken))
+                spans.append((shard, first, first + taken))
                 start, length = start + taken, length - taken
         return np.frombuffer(b"".join(self._store.read_spans(spans, self._dtype.itemsize)), self._dtype)
 

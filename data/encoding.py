@@ -9,18 +9,10 @@ from .pieces import Piece, Reading, documents
 from .tokenizer import Tokenizer
 
 
-class Passage(NamedTuple):
-    """The measures of a document, or of one piece of a long one."""
-
-    tokens: int
-    bytes: int
-    starts: bool
-    ends: bool
-
-
 class Encoded(NamedTuple):
     tokens: np.ndarray
-    passages: np.ndarray  # One row for each Passage, in order.
+    # A row for each document, or piece of a long one: tokens, bytes, whether it starts and ends a document.
+    passages: np.ndarray
     skipped: list[str]  # Why, for each bad record.
 
 
@@ -44,7 +36,7 @@ def encode_chunk(tokenizer: Tokenizer, reading: Reading, chunk: list[Piece]) -> 
         packs.append(packed + eos if piece.ends else packed)
         passages.append((len(packs[-1]) // width, size, not piece.before, piece.ends))
     tokens = np.frombuffer(b"".join(packs), tokenizer.dtype)
-    return Encoded(tokens, np.array(passages, np.int64).reshape(-1, len(Passage._fields)), skipped)
+    return Encoded(tokens, np.array(passages, np.int64).reshape(-1, 4), skipped)
 
 
 def _drop_context(tokenizer: Tokenizer, piece: Piece, packed: bytes) -> bytes:

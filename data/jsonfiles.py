@@ -19,14 +19,9 @@ _parse_json = json.JSONDecoder(strict=False).raw_decode
 def read_json(blocks: Iterator[bytes], path: str, key: str) -> Iterator[Piece]:
     head = next(blocks, b"")
     blocks = itertools.chain([head], blocks)
-    if _NOT_LINES.match(head) and not _ends_with_comma(head):
+    if _NOT_LINES.match(head):
         return _read_values(_Text(blocks, path), path, key)
     return _read_lines(blocks, path)
-
-
-def _ends_with_comma(head: bytes) -> bool:
-    """Whether the first line is a whole record and a comma, which is a bad line rather than an open one."""
-    return bool(re.match(rb"\s*\{[^\r\n]*\},[ \t]*[\r\n]", head))
 
 
 def _read_lines(blocks: Iterator[bytes], path: str) -> Iterator[Piece]:

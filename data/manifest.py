@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..configs import UserError
 
 MANIFEST = "manifest.json"
-UNFINISHED = "unfinished"  # The folder in which `prepare` keeps its progress.
+UNFINISHED = "unfinished.manyheads"  # Where `prepare` keeps its progress; no folder of a user's has this name.
 FORMAT = "manyheads-dataset"
 VERSION = 1
 

@@ -77,6 +77,7 @@ class Cursor(NamedTuple):
         return _turn(self.seed, self.epoch + later, self.size) if later else self.turn
 
 
+@lru_cache(maxsize=1024)
 def _stripes(size: int) -> int:
     """Many, so that neighbouring rows are far apart in a run; long, so that a branch passes over little."""
     return max(16, math.isqrt(size) // 8)

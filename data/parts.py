@@ -41,6 +41,10 @@ class Part(NamedTuple):
     held_share: float
     held_budget: int
 
+    @property
+    def split(self) -> str:
+        return self.name.partition("-")[0]
+
     def work_file(self, out: Path, suffix: str) -> Path:
         return out / UNFINISHED / f"{self.name}.{suffix}"
 
@@ -54,6 +58,7 @@ class State:
     kept: Tally = field(default_factory=Tally)
     held: Tally = field(default_factory=Tally)
     skipped: int = 0
+    empty: int = 0
     shards: list[Shard] = field(default_factory=list)
     stamp: str = ""  # Of the input, once all of it is in the tallies and the shards.
 
@@ -75,7 +80,8 @@ class State:
 def stamp(files: list[InputFile]) -> str:
     """Changes whenever one of the files does."""
     try:
-        return digest([(file.path, (s := Path(file.path).stat()).st_size, s.st_mtime_ns) for file in files])
+        paths = [Path(file.path).resolve() for file in files]
+        return digest([(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in paths])
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
 
@@ -151,6 +157,7 @@ class PartWriter:
                 for complaint in encoded.skipped[: max(0, _COMPLAINTS_SHOWN - state.skipped)]:
                     log.warning(f"skipping {complaint}")
                 state.skipped += len(encoded.skipped)
+                state.empty += int((encoded.passages[:, 0] == 1).sum())
                 held.write(taken.tobytes())
                 series.write(kept[written:])
                 written = 0

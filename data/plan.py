@@ -1,6 +1,5 @@
 """The plan of a dataset: its tokenizer and its parts, fixed before any shard is written."""
 
-import codecs
 import json
 import logging
 import re
@@ -68,16 +67,14 @@ def plan_parts(
     if shard_tokens < 1:
         raise UserError(f"--shard-tokens {shard_tokens} is impossible; use a positive number")
     named = named_tokenizer(tokenizer, vocab_size)
-    typed = [[str(Path(path).absolute()) for path in _listed(paths)] for paths in (inputs, valid)]
-    options = [
-        named.fingerprint if named else tokenizer,
-        vocab_size,
-        text_key,
-        format,
-        encoding,
-        shard_tokens,
-    ]
-    recipe = {"request": digest([typed, options]), "inputs": stamp(train_files + valid_files)}
+    chosen_by = [named.fingerprint if named else tokenizer, vocab_size]
+    recipe = {
+        "options": digest([chosen_by, bool(valid_files), text_key, format, encoding, shard_tokens]),
+        "train": stamp(train_files),
+        "valid": stamp(valid_files),
+    }
+    parts = _divide("train", train_files, shard_tokens, hold_out=not valid_files)
+    parts += _divide("valid", valid_files, shard_tokens, hold_out=False)
 
     previous = json.loads((out / RECIPE).read_bytes()) if (out / RECIPE).is_file() else {}
     if (out / MANIFEST).exists():
@@ -85,7 +82,8 @@ def plan_parts(
             raise _occupied(out, "a dataset made from other inputs or options, or whose inputs have changed")
         return 0
     if any(out.glob("*.tar")) and (out / UNFINISHED).is_dir():
-        if previous.get("request") != recipe["request"]:
+        # It is still the same dataset if bad files were mended or left out.
+        if previous.get("options") != recipe["options"] or not _sources(parts) <= _sources(Plan.load(out).parts):
             raise _occupied(out, "finished shards of a dataset with other inputs or options")
     else:
         _check_free(out)
@@ -95,8 +93,6 @@ def plan_parts(
         shutil.rmtree(out / UNFINISHED, ignore_errors=True)
         _write_tokenizer(chosen, out, out / UNFINISHED)
 
-    parts = _divide("train", train_files, shard_tokens, hold_out=not valid_files)
-    parts += _divide("valid", valid_files, shard_tokens, hold_out=False)
     write_atomically(out / RECIPE, json.dumps(recipe).encode())
     Plan(reading, shard_tokens, parts).save(out)
     return len(parts)
@@ -134,7 +130,7 @@ def _find(
 ) -> tuple[list[InputFile], list[InputFile]]:
     """The files of the two splits. One in both, as in `prepare DIR --valid DIR/dev.txt`, is validation."""
     try:
-        codecs.lookup(reading.encoding or "utf-8")
+        "text".encode(reading.encoding or "utf-8")
     except LookupError:
         raise UserError(f"--encoding {reading.encoding} is unknown; use a name such as cp1252") from None
     valid_files = find_files(_listed(valid), reading.format, out)
@@ -150,6 +146,10 @@ def _find(
     kinds = Counter(file.format for file in train_files + valid_files)
     log.info("input files: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()))
     return train_files, valid_files
+
+
+def _sources(parts: list[Part]) -> set[tuple[str, Path]]:
+    return {(part.split, Path(file.path).resolve()) for part in parts for file in part.files}
 
 
 def _occupied(out: Path, what: str) -> UserError:

@@ -17,7 +17,7 @@ from .dataset import Dataset, Tokens, describe
 from .encoding import encode_chunk
 from .holdout import Tally, find_tail
 from .manifest import MANIFEST, UNFINISHED, Manifest, Shard, Split, write_atomically
-from .parts import PartWriter, State, finished_state
+from .parts import PartWriter, finished_state
 from .plan import Plan, plan_parts
 from .progress import show_progress
 from .shards import ShardSeries
@@ -73,12 +73,17 @@ def finish_parts(out: str | Path) -> dict[str, Any]:
         if not (folder / MANIFEST).exists():
             write_atomically(folder / MANIFEST, _join(folder).serialize())
         if (folder / UNFINISHED).exists():
-            listed = {shard.name for split in Dataset(folder).manifest.splits.values() for shard in split.shards}
-            for path in [*folder.glob("*.tar"), *folder.glob("*.partial")]:
-                if path.name not in listed:
-                    path.unlink()
+            splits = Dataset(folder).manifest.splits.values()
+            _remove_shards(folder, but=[shard for split in splits for shard in split.shards])
             shutil.rmtree(folder / UNFINISHED)
     return describe(out)
+
+
+def _remove_shards(out: Path, but: list[Shard]) -> None:
+    kept = {shard.name for shard in but}
+    for path in [*out.glob("train-*.tar*"), *out.glob("valid-*.tar*")]:
+        if path.name not in kept:
+            path.unlink()
 
 
 @contextmanager
@@ -91,24 +96,22 @@ def _writing(out: Path) -> Iterator[None]:
 
 def _join(out: Path) -> Manifest:
     plan, tokenizer = Plan.load(out), load_tokenizer(out)
-    states: dict[str, State] = {}
+    tallies, shards = {"train": Tally(), "valid": Tally()}, {"train": [], "valid": []}
+    skipped = empty = 0
     for part in plan.parts:
         if (state := finished_state(part, out)) is None:
             raise UserError(f"part {part.name} of {out} is unfinished; run the same `manyheads prepare` again")
-        states[part.name] = state
-    tallies, shards = {"train": Tally(), "valid": Tally()}, {"train": [], "valid": []}
-    for name, state in states.items():
-        split = name.partition("-")[0]
-        tallies[split].add(*astuple(state.kept))
+        tallies[part.split].add(*astuple(state.kept))
         tallies["valid"].add(*astuple(state.held))
-        shards[split] += state.shards
-    skipped = sum(state.skipped for state in states.values())
+        shards[part.split] += state.shards
+        skipped, empty = skipped + state.skipped, empty + state.empty
+    if tallies["train"].tokens == tallies["train"].documents:
+        _remove_shards(out, but=[])  # So that the folder is free for the right command.
+        raise UserError("the inputs hold no text" + (f": all {skipped:,} records were bad" if skipped else ""))
     if skipped:
         log.warning(f"skipped {skipped:,} bad records")
-    if tallies["train"].tokens == tallies["train"].documents:
-        for path in out.glob("*.tar"):
-            path.unlink()
-        raise UserError("the inputs hold no text" + (f": all {skipped:,} records were bad" if skipped else ""))
+    if empty:
+        log.info(f"empty documents, each kept as one end-of-document token: {empty:,}")
 
     if plan.parts[0].held_share:
         with ShardSeries(out / "valid-00000", tokenizer.dtype.str, plan.shard_tokens, []) as valid:

@@ -126,17 +126,19 @@ class RemoteStore(Store):
 
     def _cached(self, span: Span, width: int) -> bytes:
         """The span's tokens, or nothing."""
+        shard, start, stop = span
         if cache := self._cache:
-            base = self._addresses[span.shard.name]
+            base = self._addresses[shard.name]
             with suppress(Damaged):
-                return read_tokens(lambda n, at: cache.read(n, base + at), span.shard, width, *span[1:])
+                return read_tokens(lambda n, at: cache.read(n, base + at), shard, width, start, stop)
         return b""
 
     def _fetch(self, span: Span, width: int) -> bytes:
+        shard, start, stop = span
         try:
-            return read_tokens(partial(self.read_range, span.shard), span.shard, width, *span[1:])
+            return read_tokens(partial(self.read_range, shard), shard, width, start, stop)
         except Damaged:
-            raise self.altered(span.shard) from None
+            raise self.altered(shard) from None
 
     def _request(self, shard: Shard, size: int, offset: int) -> bytes:
         """The range, or the whole shard from a server that ignores ranges."""

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from ..configs import UserError
 from .manifest import Shard
@@ -15,10 +14,7 @@ from .shards import Damaged, read_tokens
 _SIZES_CHECKED_AT_ONCE = 1000  # Beyond this, asking for every size would load a cluster's file system.
 
 
-class Span(NamedTuple):
-    shard: Shard
-    start: int
-    stop: int
+Span = tuple[Shard, int, int]  # Its first token, and the one after its last.
 
 
 class Store(ABC):
@@ -75,11 +71,12 @@ class LocalStore(Store):
             os.close(descriptor)
 
     def read_spans(self, spans: Sequence[Span], width: int) -> list[bytes]:
-        by_shard: dict[Shard, list[int]] = defaultdict(list)
+        by_shard: dict[str, list[int]] = defaultdict(list)
         for number, span in enumerate(spans):
-            by_shard[span.shard].append(number)
+            by_shard[span[0].name].append(number)
         results = [b""] * len(spans)
-        for shard, numbers in by_shard.items():
+        for numbers in by_shard.values():
+            shard = spans[numbers[0]][0]
             descriptor = self._open(shard)
             read = partial(os.pread, descriptor)
             try:

@@ -39,7 +39,7 @@ def read_csv(blocks: Iterator[bytes], path: str, key: str, usual_delimiter: str)
         try:
             if (row := next(rows, None)) is None:
                 return
-            if _filled(row) and not _repeats(row, header):
+            if (_filled(row) or row == [""]) and not _repeats(row, header):  # `""` is an empty document.
                 yield piece._replace(data=_cell(row, header))
         except csv.Error as error:
             yield piece.bad(f"the row's quotation marks do not pair up ({error})")

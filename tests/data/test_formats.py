@@ -131,6 +131,7 @@ CSV = 'id,text\n1,"café, two"\n2,drei\n'
         ("lines.json", JSONL),
         ("indented.jsonl", JSONL.replace("{", "{\n  ").replace("}", "\n}")),
         ("array.jsonl", '\ufeff[{"text": "café, two"},\r\n{"text": "drei"},\r\n]'),
+        ("commas.jsonl", JSONL.replace("\n", ",\n")),
         ("strings.json", '["café, two", "drei"]'),
         ("members.jsonl.gz", b"".join(gzip.compress(line) for line in JSONL.encode().splitlines(True))),
         ("frames.jsonl.zst", b"".join(zstd.compress(line) for line in JSONL.encode().splitlines(True))),

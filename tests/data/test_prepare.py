@@ -74,6 +74,20 @@ def test_a_bad_record_keeps_finished_shards_and_a_rerun_goes_on(tmp_path, corpus
     assert contents(out) == contents(tmp_path / "unbroken")
 
 
+def test_a_broken_file_may_be_left_out_but_other_files_make_another_dataset(tmp_path, sources, contents):
+    good, out, options = sorted(sources.iterdir()), tmp_path / "out", BYTES | {"shard_tokens": 100_000}
+    (tmp_path / "broken.jsonl.gz").write_text("not gzip")
+    with pytest.raises(UserError, match=r"cannot read .*broken\.jsonl\.gz"):
+        prepare([*good[:4], tmp_path / "broken.jsonl.gz"], out, **options)
+    with pytest.raises(UserError, match="other inputs"):
+        prepare(good, out, **options)
+    first = written_at(out)["train-00000-00000.tar"]
+    for folder in out, tmp_path / "unbroken":
+        prepare(good[:4], folder, **options)
+    assert written_at(out)["train-00000-00000.tar"] == first
+    assert contents(out) == contents(tmp_path / "unbroken")
+
+
 def test_kept_plus_skipped_equals_read(tmp_path, prepare_all, texts, caplog):
     (tmp_path / "a.jsonl").write_bytes(b'{"text": "a"}\nnope\n{"text": ""}\n{"text": "\xff"}\n\n{"text": "b"}')
     (tmp_path / "b.csv").write_text("id,text\n1,c\n2,d,e\n")
@@ -112,7 +126,7 @@ def test_a_finished_dataset_is_left_alone_and_never_overwritten(tmp_path, write_
 
 def test_a_second_command_does_not_disturb_one_that_is_writing(tmp_path, sources):
     plan_parts([sources], tmp_path, **BYTES)
-    with (tmp_path / "unfinished" / "train-00000.held").open("ab") as held:
+    with (tmp_path / "unfinished.manyheads" / "train-00000.held").open("ab") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         for action in lambda: prepare([sources], tmp_path, **BYTES), lambda: write_parts(tmp_path):
             with pytest.raises(UserError, match="another `manyheads prepare` is writing"):
@@ -172,7 +186,7 @@ def test_a_killed_command_leaves_no_worker_and_continues_to_the_same_bytes(
     source, out = write_jsonl(tmp_path / "in.jsonl", corpus * 10), tmp_path / "out"
     arguments = [*COMMAND, source, "--tokenizer", "words", "--shard-tokens", "200000", "--workers", "2", "--out"]
     process = psutil.Popen([*arguments, out], stderr=subprocess.PIPE, text=True)
-    while not (out / "unfinished" / "train-00000.progress").exists():
+    while not (out / "unfinished.manyheads" / "train-00000.progress").exists():
         assert process.poll() is None
         time.sleep(0.005)
     workers = process.children()

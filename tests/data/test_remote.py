@@ -79,6 +79,17 @@ def test_a_server_that_drops_connections_part_way_gives_the_same_batches_as_the_
     assert describe(server.url, verify=True) | {"path": 0} == describe(server.folder, verify=True) | {"path": 0}
 
 
+@pytest.mark.slow
+def test_training_from_such_a_server_gives_the_same_run_as_from_disk(server, dataset, tmp_path):
+    from support import assert_same_run, manyheads, tiny_arguments
+
+    server.folder, server.drops = dataset, 0.3
+    manyheads("train", *tiny_arguments(server.url, tmp_path / "remote", f"data.cache_dir={tmp_path}/cache"))
+    manyheads("train", *tiny_arguments(dataset, tmp_path / "local"))
+    assert server.dropped > 20
+    assert_same_run(tmp_path / "remote", tmp_path / "local", tolerance=1e-6)
+
+
 def test_only_the_ranges_in_use_are_fetched_and_a_node_fetches_them_once(server, run):
     trained = run(server.url)[0].size * 4
     assert trained * 0.9 < sum(server.sent) < trained * 1.2
