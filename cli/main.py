@@ -1,16 +1,18 @@
 """The `manyheads` program: its commands, and how errors become exit statuses."""
 
 import logging
-import os
 import sys
+import traceback
 
 import typer
 
-from ..configs import Diverged, Failure, Interrupted
-from ..parallel.job import abort, find_job
+from ..configs import Failure
+from ..parallel.job import abort, find_job, host
 from .generate import generate
 from .inspect import inspect
 from .prepare import prepare
+from .status import status
+from .submit import selftest, submit, supervise
 from .train import evaluate, train
 
 app = typer.Typer(
@@ -26,6 +28,10 @@ app.command()(prepare)
 app.command()(inspect)
 app.command("eval")(evaluate)
 app.command()(generate)
+app.command()(submit)
+app.command()(status)
+app.command()(selftest)
+app.command()(supervise)
 
 
 @app.callback()
@@ -42,11 +48,13 @@ def main() -> None:
         _exit(Failure(error))
     except Failure as failure:
         _exit(failure)
+    except Exception as error:
+        if not (job := find_job()):
+            raise
+        traceback.print_exc()
+        _exit(Failure(f"rank {job.rank} on {host()} failed: {type(error).__name__}: {error}"))
 
 
 def _exit(failure: Failure) -> None:
     sys.stdout.flush()
-    # Every rank reaches these two ends together, and one of them says so.
-    if isinstance(failure, Interrupted | Diverged) and (job := find_job()) and job.rank:
-        os._exit(failure.status)
     abort(failure)

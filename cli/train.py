@@ -44,6 +44,8 @@ def train(
     if ranks:
         check_layout(config, ranks)
     config, _ = preflight.check_training(config)
+    if not ranks and launch.needs_srun():
+        return launch.train_on_allocation(config, terminal=["--json"] * as_json)
     with signals_held():
         ranks = _ranks_to_start(config, ranks)
         result = launch.train_on_ranks(config, ranks) if ranks > 1 else train_here(config)

@@ -18,6 +18,7 @@ from .fields import (
     Text,
     builtin_or_plugin,
 )
+from .slurm import SlurmConfig
 
 
 class RunConfig(Section):
@@ -212,6 +213,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+    slurm: SlurmConfig = SlurmConfig()
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Plain values by section, with None for what has not been derived yet."""

@@ -38,10 +38,10 @@ def claim_device(job: Job) -> torch.device:
     if not (gpus := gpu_count()):
         _keep_freed_memory()
         return torch.device("cpu")
-    if job.local_rank >= gpus:
+    if job.local_rank >= gpus and not job.from_srun:
         raise UserError(f"{job.local_ranks} ranks were started on a machine with {gpus} GPUs; start one for each")
-    torch.cuda.set_device(job.local_rank)
-    return torch.device("cuda", job.local_rank)
+    torch.cuda.set_device(job.gpu(gpus))
+    return torch.device("cuda", job.gpu(gpus))
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:

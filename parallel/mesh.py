@@ -1,7 +1,5 @@
 """The grid of ranks, from which every process group comes."""
 
-import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,10 +7,12 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import Store
 
 from ..configs import Failure
 from ..configs.layout import Layout
-from .job import JOB_FOLDER, Job
+from .job import Job
+from .rendezvous import open_store
 
 # Tensor ranks are adjacent, so that they share a node. Pipeline ranks, which exchange least, are farthest apart.
 AXES = ("pipeline", "data", "tensor")
@@ -102,21 +102,13 @@ def open_mesh(job: Job, layout: Layout, device: torch.device, timeout: float) ->
     mesh.close()
 
 
-def connect(job: Job, device: torch.device, timeout: float) -> None:
+def connect(job: Job, device: torch.device, timeout: float, store: Store | None = None) -> None:
     """Join the job's other ranks. The connection lasts as long as the process, over any number of runs."""
     if dist.is_initialized():
         return
-    store = None
-    if job.ranks == 1:
-        store = dist.HashStore()
-    elif JOB_FOLDER in os.environ:
-        store = dist.FileStore(f"{os.environ[JOB_FOLDER]}/store", job.ranks)
-    if job.local_ranks == job.ranks:
-        for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=store,
+        store=store or open_store(job, timeout),
         rank=job.rank,
         world_size=job.ranks,
         timeout=_group_timeout(timeout),

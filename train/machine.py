@@ -13,6 +13,7 @@ from ..configs.memory import fit_layout
 from ..parallel import devices
 from ..parallel.job import Job, find_job
 from ..parallel.mesh import Mesh, open_mesh
+from .startup import join_job
 
 
 class Machine(NamedTuple):
@@ -20,6 +21,8 @@ class Machine(NamedTuple):
     layout: Layout
     dtype: torch.dtype
     compiled: bool
+    roll_call: tuple[str, ...] = ()
+    """What the check at start-up found, for rank 0 to log."""
 
     def __str__(self) -> str:
         precision = next(name for name, dtype in devices.DTYPES.items() if dtype == self.dtype)
@@ -35,11 +38,12 @@ def open_machine(config: Config) -> Iterator[Machine]:
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     torch._C._set_deterministic_algorithms(config.train.deterministic or was_deterministic)
     device = devices.claim_device(job)
+    roll_call = tuple(join_job(job, device, config.parallel.timeout))
     # The groups do not depend on the micro-batch.
     with open_mesh(job, fit_layout(config, job.ranks, 4, None), device, config.parallel.timeout) as mesh:
         # Nodes may differ in memory, instruction set or compiler, and all must make the same choices.
         dtype = mesh.broadcast(devices.choose_dtype(config.train.precision, device))
         compiled = all(mesh.gather(devices.should_compile(config, device, job.ranks)))
         memory = min(mesh.gather(devices.gpu_bytes(device) or 0))
-        yield Machine(mesh, fit_layout(config, job.ranks, dtype.itemsize, memory or None), dtype, compiled)
+        yield Machine(mesh, fit_layout(config, job.ranks, dtype.itemsize, memory or None), dtype, compiled, roll_call)
     torch._C._set_deterministic_algorithms(was_deterministic)

@@ -27,6 +27,7 @@ from .resume import Start, find_start
 from .schedule import last_step_before_decay
 from .task import CausalTask, share
 from .trainer import Trainer
+from .versions import record_versions
 from .watchdog import watch
 
 log = logging.getLogger("manyheads")
@@ -79,6 +80,7 @@ def _train(
             metrics = stack.enter_context(closing(Metrics(run, state.log_sizes)))
             progress = stack.enter_context(closing(Progress(run, last_step(config), config.log.seconds)))
             _announce(config, machine, start, parameters)
+            record_versions(run, config.model, state.step)
 
         task, batches = CausalTask(config, corpus.eos_id, mesh.device), state.batches(config, corpus)
         rows = share(range(config.train.batch), mesh.data)
@@ -116,7 +118,8 @@ def _train(
 def _announce(config: Config, machine: Machine, start: Start, parameters: int) -> None:
     tokens = config.train.batch * config.data.seq_len
     log.info(f"{config.run.dir}: {parameters:,} parameters, {config.train.steps:,} steps of {tokens:,} tokens")
-    log.info(machine)
+    for line in str(machine), *machine.roll_call:
+        log.info(line)
     if not start.checkpoint:
         return
     folder, manifest = start.checkpoint

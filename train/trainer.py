@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 
 class Trainer:
     def __init__(self, config: Config, machine: Machine, task: CausalTask, fresh: bool = True) -> None:
-        mesh, layout, dtype, compiled = machine
+        mesh, layout, dtype, compiled, _ = machine
         self.mesh, self.task, self._seed = mesh, task, config.run.seed
         self.zero = Zero(config, mesh, dtype)
         layers = layout.layers(mesh.pipeline.rank)

@@ -1,0 +1,22 @@
+#!/bin/bash
+# Train on one node of 8 GPUs. Copy this file, add your partition and account, and give it what `train` takes:
+#
+#   sbatch one-node.sbatch decoder-1b data.path=datasets/web
+#
+#SBATCH --job-name=manyheads
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=4
+#SBATCH --time=4:00:00
+#SBATCH --signal=USR1@300
+#SBATCH --open-mode=append
+#SBATCH --requeue
+
+set -e
+# Whatever puts `manyheads` on the PATH, if the shell that calls sbatch does not have it there:
+# module load cuda
+# source .venv/bin/activate
+
+# Starts one rank for each task with srun, and restarts or requeues them until the run ends.
+exec manyheads supervise "$@"
