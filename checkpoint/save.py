@@ -102,6 +102,8 @@ class Saver:
     def _write_file(self, partial: Path, kind: str, boxes: list[Box]) -> tuple[str, str, store.File, list[Any]]:
         path = partial / f"{kind}-{self._mesh.rank:05d}.safetensors"
         save_file({piece_key(box.name, box.corner): box.values for box in boxes}, path)
+        # safetensors makes its files private, whatever the umask.
+        path.chmod(partial.stat().st_mode & 0o666)
         store.sync(path)
         pieces = [(box.name, box.whole, box.corner, tuple(box.values.shape)) for box in boxes]
         return kind, path.name, store.describe_file(path), pieces

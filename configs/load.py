@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 
 from .derive import derive
 from .errors import UserError
-from .parse import Setting, read_file, read_mapping, read_override
+from .parse import Dumper, Setting, read_file, read_mapping, read_override
 from .schema import SECTIONS, Config
 
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -19,6 +20,8 @@ Overrides = Iterable[str] | Mapping[str, Any]
 PRESETS = Path(__file__).with_name("presets")
 # The file that marks a run directory. A config file beside it names that run, wherever it has been moved.
 RUN_MARKER = "run.json"
+# Names the site file, which holds a cluster's `slurm` keys for all runs. Empty means that there is none.
+SITE_VARIABLE = "MANYHEADS_SITE"
 
 # Setting one of a pair clears the other.
 _ALTERNATIVES = {"train.steps": "train.tokens", "data.path": "data.mix"}
@@ -44,6 +47,7 @@ def load_config(name: str | Path = "demo", overrides: Overrides = ()) -> Config:
     layers.values.setdefault("run.dir", str(Path("runs", path.stem)))
     if (path.parent / RUN_MARKER).exists() and path.name == "config.yaml":
         layers.values["run.dir"] = str(path.parent)
+    layers.fill_from_site()
     layers.add(_read(overrides))
     return layers.build()
 
@@ -57,7 +61,7 @@ def config_from_dict(values: Mapping[str, Any], overrides: Overrides = ()) -> Co
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True, width=math.inf)
+    return yaml.dump(config.to_dict(), Dumper=Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 
 def preset_names() -> list[str]:
@@ -117,6 +121,21 @@ class _Layers:
                 value = {name: item for name, item in value.items() if item is not None}
             self.values[key] = value
         self.values = {key: value for key, value in self.values.items() if value is not None}
+
+    def fill_from_site(self) -> None:
+        """Only what is still unset, as a run's own config.yaml lists every key."""
+        default = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "manyheads", "site.yaml")
+        if not (name := os.environ.get(SITE_VARIABLE, str(default) if default.exists() else "")):
+            return
+        site = _Layers()
+        site.add_file(Path(name).expanduser(), ())
+        for key, value in site.values.items():
+            if not key.startswith(("slurm.", "data.cache_")):
+                raise UserError(f"{name} sets {key}, but a site file holds only slurm.* and data.cache_* keys")
+            if (own := self.values.get(key)) in (None, []):
+                self.values[key] = value
+            elif isinstance(own, dict) and isinstance(value, dict):
+                self.values[key] = value | own
 
     def build(self) -> Config:
         sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}

@@ -24,7 +24,18 @@ MAX_VALUES = 100_000
 Setting = tuple[str, str | None, Any]
 
 _NULL = "tag:yaml.org,2002:null"
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+
+
+class _Loader(yaml.SafeLoader):
+    """Takes 1e-3 for a number, as YAML 1.2 does."""
+
+
+class Dumper(yaml.SafeDumper):
+    """Quotes the text 1e-3, so that it reads back as text."""
+
+
+for _kind in _Loader, Dumper:
+    _kind.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+\.?[0-9]*[eE][-+]?[0-9]+$"), None)
 
 
 def read_file(path: Path) -> tuple[str | None, list[Setting]]:
@@ -78,7 +89,7 @@ def read_mapping(values: Mapping[str, Any]) -> Iterator[Setting]:
 
 def _compose(source: str | bytes, name: str) -> yaml.Node | None:
     try:
-        return yaml.compose(source, yaml.SafeLoader)
+        return yaml.compose(source, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
@@ -124,8 +135,6 @@ def _value(root: yaml.Node, where: str, typed: bool) -> Any:
             return None
         if typed and node.tag.endswith((":int", ":float", ":bool")):
             return SafeConstructor().construct_object(node)
-        if typed and isinstance(node, yaml.ScalarNode) and not node.style and _EXPONENT.fullmatch(node.value):
-            return float(node.value)
         return node.value
 
     return build(root, 0)

@@ -77,9 +77,9 @@ def _split_branch(branch: nn.Module, config: ModelConfig, axis: Axis) -> None:
     leave = _sum_and_scatter if split else _own_tokens
     branch.register_forward_pre_hook(lambda _, args: (_gather(args[0], args[1], axis), args[1]))
     branch.register_forward_hook(lambda _, __, y_BTD: leave(y_BTD, axis))
-    for name, linear in branch.named_modules():
+    for name, linear in list(branch.named_modules()):
         if isinstance(linear, nn.Linear) and split.get(f"{name}.weight") == 1 and linear.bias is not None:
-            linear.forward = partial(_linear_with_one_bias, linear, axis.rank == 0)
+            branch.set_submodule(name, _PartialLinear(linear, axis))
     if type(branch) is Attention:
         heads = config.heads // axis.size
         branch.heads = range(axis.rank * heads, (axis.rank + 1) * heads)
@@ -90,9 +90,15 @@ def _split_branch(branch: nn.Module, config: ModelConfig, axis: Axis) -> None:
                 projection.register_forward_hook(lambda _, __, x: _pick_heads(x, needed, config.head_size))
 
 
-def _linear_with_one_bias(linear: nn.Linear, first: bool, input: Tensor) -> Tensor:
-    """The ranks' outputs will be summed, so only one adds the bias."""
-    return F.linear(input, linear.weight, linear.bias * float(first))
+class _PartialLinear(nn.Linear):
+    """The ranks' outputs will be summed, so only the first adds the bias."""
+
+    def __init__(self, linear: nn.Linear, axis: Axis) -> None:
+        super().__init__(linear.in_features, linear.out_features, device="meta")
+        self.weight, self.bias, self.first = linear.weight, linear.bias, axis.rank == 0
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight, self.bias * self.first)
 
 
 def _pick_heads(x: Tensor, heads: list[int], size: int) -> Tensor:

@@ -7,6 +7,7 @@ deadlock between pipeline stages that have different groups.
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
@@ -139,6 +140,7 @@ def _import_deepspeed(device: torch.device) -> ModuleType:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # Otherwise it spends half a minute compiling a shared-memory all-reduce that gloo makes needless.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if device.type == "cpu":
@@ -173,8 +175,8 @@ def _settings(config: Config, mesh: Mesh, dtype: torch.dtype) -> dict[str, Any]:
         "bf16": {"enabled": dtype == torch.bfloat16},
         "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": 16, "hysteresis": 1},
         "communication_data_type": "fp32",
-        # At stage 1 this key would select another optimizer class, which loses a pipeline's gradients.
-        **({"data_types": {"grad_accum_dtype": "fp32"}} if parallel.zero == 3 else {}),
+        # Without offload, at stage 1 this key would select another optimizer, which loses a pipeline's gradients.
+        **({"data_types": {"grad_accum_dtype": "fp32"}} if parallel.zero == 3 or parallel.offload else {}),
         # We count micro-batches and divide the loss ourselves. A pipeline's backward passes go round the
         # engine, which then reduces the gradients in its step.
         "train_micro_batch_size_per_gpu": 1,

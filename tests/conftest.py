@@ -15,6 +15,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The models are tiny, and idle threads that spin would slow the ranks that share their cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -48,7 +48,7 @@ def score(
 
 
 def score_checkpoint(folder: Path, manifest: store.Manifest, config: Config, corpus: Corpus) -> dict[str, Any]:
-    with open_machine(config) as (mesh, layout, dtype, _):
+    with open_machine(config) as (mesh, layout, dtype, *_):
         names = list(weight_files(manifest))[mesh.rank :: mesh.world.size]
         mesh.on_all(lambda: store.verify(folder, manifest, names))
         layers = layout.layers(mesh.pipeline.rank)

@@ -61,7 +61,11 @@ CASES = [
     *each(3, "parallel.zero=3 train.micro_batch=1", OPTIMIZERS, model=BF16),
     *each(3, "parallel.zero=2 train.micro_batch=1", model=BF16),
     *each(4, "parallel.tensor=4", model=f"{BF16} model.kv_heads=1"),
-    *each(4, "parallel.tensor=2 parallel.pipeline=2", model="train.precision=fp16 optim.lr=0.002 model.tie_embeddings=true"),
+    *each(
+        4,
+        "parallel.tensor=2 parallel.pipeline=2",
+        model="train.precision=fp16 optim.lr=0.002 model.tie_embeddings=true",
+    ),
 ]
 
 
