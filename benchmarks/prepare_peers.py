@@ -13,7 +13,7 @@ library = sentencepiece.SentencePieceProcessor(model_file=model, add_eos=True, n
 dtype = np.uint16 if len(library) <= 2**16 else np.uint32
 
 
-def encode_line(line: bytes) -> bytes:
+def encode_line(line: str | bytes) -> bytes:
     return np.array(library.encode(json.loads(line)["text"]), dtype).tobytes()
 
 
@@ -31,9 +31,10 @@ def datasets_map() -> None:
     import datasets
 
     datasets.disable_progress_bars()
-    table = datasets.Dataset.from_json(source, cache_dir=out)
+    # Its JSON reader fails on lines as long as a novel, so the lines are parsed in `map`, on every core.
+    table = datasets.Dataset.from_text(source, cache_dir=out)
     table.map(
-        lambda batch: {"ids": [np.array(ids, dtype) for ids in library.encode(batch["text"])]},
+        lambda batch: {"ids": [encode_line(line) for line in batch["text"]]},
         batched=True,
         num_proc=workers,
         remove_columns=["text"],
