@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from ..configs import Config
-from ..train.versions import Sources, digest, own_sources, plugin_sources
+from ..train.versions import Sources, digest, is_installed, own_sources, plugin_sources
 from .history import FOLDER
 
-# A larger file in a plug-in's package, such as weights or a compiled library, is linked to instead.
+# A larger file in a plug-in's package, such as one of weights, is linked to instead.
 _LARGEST_COPY = 4 * 2**20
 
 
@@ -43,8 +43,11 @@ def running_copy() -> Path | None:
 
 
 def _sources(config: Config) -> Sources:
-    own = own_sources()
-    return {**plugin_sources(config.model), **own, "__main__.py": own["manyheads/__main__.py"]}
+    own, plugins = own_sources(), plugin_sources(config.model)
+    # An installed package with compiled parts looks for its libraries beside itself, so it stays where it is.
+    fixed = {name.split("/")[0] for name, path in plugins.items() if path.suffix == ".so" and is_installed(path)}
+    plugins = {name: path for name, path in plugins.items() if name.split("/")[0] not in fixed}
+    return {**plugins, **own, "__main__.py": own["manyheads/__main__.py"]}
 
 
 def _place(config: Config, sources: Sources) -> Path:

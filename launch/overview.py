@@ -75,16 +75,11 @@ def _state(run: Path, events: list[history.Event], job: SlurmJob | None, known: 
     if lease.holder(run):
         return "running"
     ending = rundir.read_record(run).get("ending")
-    if not events or (ending in ("finished", "stopped", "diverged") and not _job_came_last(run, events)):
+    if not events or ending in ("finished", "stopped", "diverged"):
         return ending or "unfinished"
     last = events[-1]
-    if last["event"] in ("cancelled", "failed", "diverged"):
+    if last["event"] in ("cancelled", "failed"):
         return last["event"]
     # The job never had its say: it was cancelled in the queue, failed in its set-up lines, or lost its node.
     final = known[last["job"]].state if last["job"] in known else None
     return "cancelled" if final == "CANCELLED" else "failed" if final else "unfinished"
-
-
-def _job_came_last(run: Path, events: list[history.Event]) -> bool:
-    """Whether a job was submitted to go on from where the run ended, and did not get there."""
-    return events[-1]["event"] not in ("finished", "diverged") and events[-1]["step"] >= history.saved_step(run)

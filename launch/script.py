@@ -39,10 +39,12 @@ def batch_script(slurm: SlurmConfig, name: str, log: str, options: Options, body
 
 def training_options(slurm: SlurmConfig) -> Options:
     gpus = f"{slurm.gpu_type}:{slurm.gpus_per_node}" if slurm.gpu_type else slurm.gpus_per_node
+    # Some clusters take GPUs only through --gres.
+    asked = any(re.match(r"--gres=(.*,)?gpu\b", option) for option in slurm.options)
     return {
         "nodes": slurm.nodes,
         "ntasks-per-node": slurm.tasks_per_node,
-        "gpus-per-node": gpus if slurm.gpus_per_node else None,
+        "gpus-per-node": gpus if slurm.gpus_per_node and not asked else None,
         "cpus-per-task": slurm.cpus_per_rank or (_CPUS_PER_GPU if slurm.gpus_per_node else 1),
         "signal": f"USR1@{slurm.warning}",
     }

@@ -91,9 +91,8 @@ def _configs(overrides: Sequence[str]) -> tuple[Config, Config]:
 
     # Sent from the job itself as soon as training begins: seen from a login node, a short run may be over by then.
     metrics = quote(str(folder / "many" / "metrics.jsonl"))
-    interrupt = (
-        f'[ -e {metrics} ] || (until [ -e {metrics} ]; do sleep 0.05; done; scancel --signal=USR1 "$SLURM_JOB_ID") &'
-    )
+    begun = f"until [ -e {metrics} ]; do kill -0 $$ || exit; sleep 0.05; done"
+    interrupt = f'[ -e {metrics} ] || ({begun}; scancel --signal=USR1 "$SLURM_JOB_ID") &'
     many = config.replace({"run.dir": str(folder / "many"), "slurm.setup": [*config.slurm.setup, interrupt]})
     alone = {"slurm.nodes": 1, "slurm.gpus_per_node": min(1, request.gpus_per_node), "slurm.ranks_per_node": None}
     return many, config.replace({"run.dir": str(folder / "one"), "parallel.tensor": 1, "parallel.pipeline": 1, **alone})

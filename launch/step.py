@@ -54,9 +54,12 @@ def train_on_allocation(
     # Since Slurm 22.05 srun does not inherit this from its job.
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):
         options.append(f"--cpus-per-task={cpus}")
-    redirect = _TO_LOG if terminal is None else f'[ "$SLURM_PROCID" = 0 ] || {_TO_LOG}'
+    shell = [_TO_LOG if terminal is None else f'[ "$SLURM_PROCID" = 0 ] || {_TO_LOG}', 'exec "$@"']
+    if not config.slurm.gpus_per_node:
+        # Not every cluster hides the GPUs that a job did not ask for.
+        shell.insert(0, "export CUDA_VISIBLE_DEVICES=")
     command = ["srun", f"--ntasks={ranks}", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", *options]
-    command += ["sh", "-c", f'{redirect}; exec "$@"', logs, *python, code, "train", folder / "config.yaml"]
+    command += ["sh", "-c", "; ".join(shell), logs, *python, code, "train", folder / "config.yaml"]
 
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)

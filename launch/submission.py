@@ -25,9 +25,10 @@ def submit(config: Config) -> dict[str, Any]:
     config = _check(config)
     run = Path(config.run.dir)
     if _is_done(config):
+        log.warning(f"{run} has already reached step {history.saved_step(run):,}; there is nothing to submit")
         return {"job_id": None, "run": str(run)}
     with staged(config) as code:
-        job = _queue(_script(config, code), run / SCRIPT)
+        job = queue(_script(config, code), run / SCRIPT)
         note_submission(config, job, code)
     return {"job_id": int(job), "run": str(run), "script": str(run / SCRIPT), "log": str(train_log(run))}
 
@@ -44,7 +45,7 @@ def submit_array(configs: Sequence[Config], folder: Path) -> dict[str, str]:
         copies = [(config, stack.enter_context(staged(config))) for config in configs]
         cases = [f"  {task}) {_command(*copy)} ;;" for task, copy in enumerate(copies)]
         body = ['case "$SLURM_ARRAY_TASK_ID" in', *cases, "esac"]
-        array = _queue(batch_script(request, folder.name, output, options, body), folder / SCRIPT)
+        array = queue(batch_script(request, folder.name, output, options, body), folder / SCRIPT)
         for task, (config, code) in enumerate(copies):
             note_submission(config, f"{array}_{task}", code)
     return {config.run.dir: f"{array}_{task}" for task, config in enumerate(configs)}
@@ -64,13 +65,34 @@ def job_script(config: Config) -> str:
 def staged(config: Config) -> Iterator[Path]:
     """Freeze a checked config and the code, and give the code's folder. Until the block ends nobody else can."""
     run = Path(config.run.dir)
-    _refuse_second_job(run)
+    refuse_second_job(run)
     train_log(run).parent.mkdir(parents=True, exist_ok=True)
     with lease.hold(run):
         # Another `submit` may have come and gone since the first look.
-        _refuse_second_job(run)
+        refuse_second_job(run)
         rundir.write_config(config)
+        if not _is_done(config):
+            rundir.update_record(run, ending=None)
         yield freeze(config)
+
+
+def refuse_second_job(run: Path) -> None:
+    for job in history.known_jobs(history.read(run)).values():
+        if job.live and job.id != slurm.this_job():
+            raise UserError(
+                f"{run} already has job {job.id}, which is {job.state.lower()}; wait for it, "
+                f"or end it with `scancel {job.id}`"
+            )
+
+
+def queue(script: str, path: Path, *options: str) -> str:
+    """Keep the script where its user can read it, and give it to sbatch."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(script, encoding="utf-8", errors="surrogateescape")
+    try:
+        return slurm.sbatch(script, *options)
+    except UserError as refusal:
+        raise UserError(f"{refusal}\nThe slurm.* keys made this request: {path}") from None
 
 
 def note_submission(config: Config, job: str, code: Path, event: str = "submitted") -> None:
@@ -106,19 +128,9 @@ def _check_request(config: Config) -> None:
 
 
 def _is_done(config: Config) -> bool:
-    step = history.saved_step(Path(config.run.dir))
-    if done := step >= min(config.train.steps, config.train.stop_at or config.train.steps):
-        log.warning(f"{config.run.dir} has already reached step {step:,}; there is nothing to submit")
-    return done
-
-
-def _refuse_second_job(run: Path) -> None:
-    for job in history.known_jobs(history.read(run)).values():
-        if job.live and job.id != slurm.this_job():
-            raise UserError(
-                f"{run} already has job {job.id}, which is {job.state.lower()}; wait for it, "
-                f"end it with `scancel {job.id}`, or choose another run.dir"
-            )
+    return history.saved_step(Path(config.run.dir)) >= min(
+        config.train.steps, config.train.stop_at or config.train.steps
+    )
 
 
 def _script(config: Config, code: Path) -> str:
@@ -132,12 +144,3 @@ def _command(config: Config, code: Path) -> str:
     stop = [f"train.stop_at={config.train.stop_at}"] if config.train.stop_at else []
     words = [interpreter(config.slurm), code, "supervise", Path(config.run.dir, "config.yaml"), *stop]
     return f"{SITE_VARIABLE}= exec {command_line(words)}"
-
-
-def _queue(script: str, path: Path) -> str:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(script, encoding="utf-8", errors="surrogateescape")
-    try:
-        return slurm.sbatch(script)
-    except UserError as refusal:
-        raise UserError(f"{refusal}\nNothing was queued. The slurm.* keys made this request: {path}") from None

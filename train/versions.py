@@ -66,11 +66,15 @@ def plugin_sources(model: ModelConfig) -> Sources:
         for name, path in _files(pending.pop()):
             sources[name] = path
             home = path.parents[name.count("/")]
-            if path.suffix == ".py" and home.name not in ("site-packages", "dist-packages"):
+            if path.suffix == ".py" and not is_installed(path):
                 beside = {module for module in _imports(path) - seen if _has_module(home, module)}
                 seen |= beside
                 pending += beside
     return sources
+
+
+def is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _files(module: str) -> Iterator[tuple[str, Path]]:
