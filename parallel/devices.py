@@ -40,7 +40,8 @@ def claim_device(job: Job) -> torch.device:
         return torch.device("cpu")
     if job.local_rank >= gpus and not job.from_srun:
         raise UserError(
-            f"{job.local_ranks} ranks were started on a machine with {gpus} GPUs; start one for each, or hide them with CUDA_VISIBLE_DEVICES= to use the CPU"
+            f"{job.local_ranks} ranks were started on a machine with {gpus} GPUs; start one for each, "
+            "or hide them with CUDA_VISIBLE_DEVICES= to use the CPU"
         )
     torch.cuda.set_device(job.gpu(gpus))
     return torch.device("cuda", job.gpu(gpus))

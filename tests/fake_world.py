@@ -20,6 +20,7 @@ def trace(preset, ranks, rank):
     """DeepSpeed's engine reads tensors' values, so a flat tensor of its partition's size stands in for it."""
     config, device, dtype = load_config(preset, ["optim.name=muon"]), torch.device("meta"), torch.bfloat16
     layout = fit_layout(config, ranks, 2, 80 * 2**30)
+    dist.Backend.backend_capability["fake"] = ["cpu", "meta"]
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     mesh = Mesh(layout, device, 60)
     layers = layout.layers(mesh.pipeline.rank)

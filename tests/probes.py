@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
@@ -76,7 +77,8 @@ def accumulated_gradient_errors(configs):
         with opened(config) as (_, machine, make_trainer, batch):
             trainer, sums = make_trainer(), {}
             for shard, weight in trainer.part.weights.items():
-                weight.register_hook(lambda g, name=shard.name: sums.update({name: sums.get(name, 0) + g.double()}))
+                sums[shard] = torch.zeros(shard.shape, dtype=torch.float64, device=machine.mesh.device)
+                weight.register_hook(partial(_add_to, sums[shard]))
             outcome = trainer.step(1, batch(0), 0.0)
             squares = 0
             for total in sums.values():
@@ -87,6 +89,10 @@ def accumulated_gradient_errors(configs):
             errors.append(abs(outcome.grad_norm / expected - 1))
             trainer.zero.close()
     return errors
+
+
+def _add_to(total, gradient):
+    total += gradient
 
 
 def graph_breaks(config):

@@ -39,7 +39,7 @@ def test_bf16_gradients_accumulate_and_travel_in_fp32(dataset, tmp_path):
     errors = dict(zip(layouts, on_ranks(2, probes.accumulated_gradient_errors, configs), strict=True))
     # Here DeepSpeed rounds each micro-batch's gradient to bf16 before adding it. Sums in bf16 are off by 4e-4.
     assert errors.pop("parallel.zero=2 parallel.offload=true") < 1e-4
-    assert errors == pytest.approx(dict.fromkeys(layouts, 0), abs=1e-6)
+    assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=1e-6)
 
 
 def test_compiled_blocks_have_no_graph_breaks_and_give_the_same_run(dataset, tmp_path):
