@@ -17,19 +17,21 @@ Combine = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 def score(logits_NV: Tensor, targets_N: Tensor, vocabulary: range, combine: Combine | None) -> tuple[Tensor, Tensor]:
     """The columns stand for the ids in `vocabulary`, followed by padding."""
-    z_NV = logits_NV.float()
+    z_NV = logits_NV.to(torch.float32, copy=True)
     columns_V = torch.arange(z_NV.shape[1], device=z_NV.device)
     if len(vocabulary) < z_NV.shape[1]:
-        z_NV = z_NV.masked_fill(columns_V >= len(vocabulary), -1e30)
+        z_NV.masked_fill_(columns_V >= len(vocabulary), -1e30)
     here_N = (targets_N >= vocabulary.start) & (targets_N < vocabulary.stop)
     column_N1 = torch.where(here_N, targets_N - vocabulary.start, 0)[:, None]
-    normaliser_N, target_N = z_NV.logsumexp(1), logits_NV.gather(1, column_N1)[:, 0].float() * here_N
+    target_N, largest_N = logits_NV.gather(1, column_N1)[:, 0].float() * here_N, z_NV.amax(1)
+    exp_NV = z_NV.sub_(largest_N[:, None]).exp_()
+    normaliser_N = largest_N + exp_NV.sum(1).log()
     if combine:
         normaliser_N, target_N = combine(normaliser_N, target_N)
     scored_N = targets_N >= 0
 
     # softmax - one-hot, and zero in the rows that are not scored
-    gradient_NV = (z_NV - torch.where(scored_N, normaliser_N, torch.inf)[:, None]).exp_()
+    gradient_NV = exp_NV.mul_(((largest_N - normaliser_N).exp() * scored_N)[:, None])
     if torch.compiler.is_compiling():
         gradient_NV = gradient_NV - ((columns_V == column_N1) & here_N[:, None]).float()
     else:

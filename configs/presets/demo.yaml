@@ -2,5 +2,5 @@
 extends: decoder
 model: {layers: 4, width: 128}
 data: {path: python-stdlib, seq_len: 128}
-train: {batch: 32, steps: 600}
-eval: {every: 200, tokens: 50k, prompt: "def parse(self, "}
+train: {batch: 32, steps: 400}
+eval: {every: 100, tokens: 50k, prompt: "def parse(self, "}

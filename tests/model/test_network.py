@@ -95,6 +95,17 @@ def test_flex_attention_reads_the_same_mask_and_bias():
     torch.testing.assert_close(attend(q, k, v, flex, flex.slopes_H), attend(q, k, v, dense, dense.slopes_H))
 
 
+@pytest.mark.parametrize(("length", "groups"), [(1, 4), (128, 1), (300, 2), (601, 4)])
+def test_bf16_attention_on_a_cpu_is_causal_attention(length, groups):
+    context = make_context(load_config("decoder").model, Batch(torch.zeros(2, length)), None, flex=False)
+    inputs = [torch.randn(2, heads, length, 16).bfloat16().requires_grad_() for heads in (4, groups, groups)]
+    ours = attend(*inputs, context, None)
+    expected = F.scaled_dot_product_attention(*(x.double() for x in inputs), is_causal=True, enable_gqa=True)
+    weights = torch.randn(ours.shape)
+    for a, b in zip(*([y, *torch.autograd.grad((y * weights).sum(), inputs)] for y in (ours, expected)), strict=True):
+        assert (a - b).norm() <= 0.01 * b.norm() + 1e-6
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", ["model.position=rope", "model.position=alibi model.window=50 model.kv_heads=2"])
 def test_compiled_gpu_kernels_give_the_cpus_gradients(options):
