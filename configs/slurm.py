@@ -35,7 +35,9 @@ Line = Annotated[str, _matching(r"[^\0\n\r]+", "one line of text")]
 Script = Annotated[str, _matching(r"[^\0]*", "text without a NUL character")]
 Time = Annotated[str, _matching(_TIME.pattern, "minutes, hours:minutes:seconds or days-hours, as in 90, 4:00:00, 2-0")]
 Memory = Annotated[str, _matching(r"(?i)\d+([KMGT]B?)?", "a size such as 500G, or 0 for all of a node's memory")]
-Option = Annotated[str, _matching(r"--[a-z][a-z-]*(=[^\0\n\r]*)?", "a long option, as in --exclusive or --exclude=n7")]
+Option = Annotated[
+    str, _matching(r"--[a-z][a-z-]*(=[^\0\n\r]*)?", "a long option, as in --exclusive or --reservation=lab")
+]
 Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable")]
 
 
@@ -62,6 +64,8 @@ class SlurmConfig(Section):
     """Quality of service."""
     constraint: Line | None = None
     """Features that the nodes must have."""
+    exclude: Line | None = None
+    """Nodes to leave out, such as `n7,n[12-15]`."""
     options: list[Option] = Field(default=[])
     """More `#SBATCH` options, such as `--exclusive`. They come last, so they win."""
     setup: list[Script] = Field(default=[])

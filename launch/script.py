@@ -27,6 +27,7 @@ def batch_script(slurm: SlurmConfig, name: str, log: str, options: Options, body
         "account": slurm.account,
         "qos": slurm.qos,
         "constraint": slurm.constraint,
+        "exclude": slurm.exclude,
         "output": log,
         "open-mode": "append",
         "requeue": True,

@@ -1,11 +1,12 @@
 """Train on the nodes of the allocation that we are in, with one srun task for each rank."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..configs import Config, Failure, to_yaml
@@ -115,5 +116,10 @@ def _explain(status: int, reported: Failure | None, errors: str, logs: Path) -> 
     lines = errors.partition("Terminating StepId")[0].splitlines()
     lines = [line.replace(" error:", "") for line in lines if " error:" in line]
     lines = [line for line in lines if not (reported and "Exited with exit code" in line)][:3]
-    lines += [str(reported)] if reported else []
+    if reported:
+        lines.append(str(reported))
+    elif exited := re.search(r"tasks? (\d+)\S*: Exited with", errors):
+        # It never got as far as our code: its Python or its container did not start.
+        with suppress(OSError):
+            lines += (logs / f"rank-{exited[1]}.log").read_text(errors="replace").strip().splitlines()[-1:]
     return Failure("\n".join([*(lines or [f"srun exited with status {status}"]), f"Each rank's own log is in {logs}"]))

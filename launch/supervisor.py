@@ -37,8 +37,11 @@ _CONTROLLER_TRIES, _CONTROLLER_PAUSE = 20, 15
 
 def supervise(name: str, overrides: Sequence[str]) -> int:
     """Train a run in the batch job that we are in. Gives the exit status for the job."""
-    if not (job := slurm.this_job()) or "SLURM_STEP_ID" in os.environ:
+    if not (job := slurm.this_job()) or os.environ.get("SLURM_PROCID") != "0":
         raise UserError("`manyheads supervise` belongs in a batch script, without srun; `manyheads submit` writes one")
+    # A script that was queued from an interactive step inherits that step's variables.
+    for variable in [variable for variable in os.environ if variable.startswith("SLURM_STEP")]:
+        del os.environ[variable]
     config, code = _frozen(name, overrides, job)
     _log_to(train_log(Path(config.run.dir)))
     try:
@@ -140,8 +143,8 @@ class _Supervisor:
         if fruitless > self._config.slurm.restarts:
             self._settle("failed", "it gives up")
             raise Failure(
-                f"{fruitless} starts in a row saved no new checkpoint (slurm.restarts={self._config.slurm.restarts}). "
-                "Mend the cause, or leave out a bad node with slurm.options=--exclude=NODE, and submit again"
+                f"no new checkpoint was saved, and slurm.restarts={self._config.slurm.restarts} allows no more starts. "
+                "Mend the cause, or leave out a bad node with slurm.exclude=NODE, and submit again"
             )
         return fruitless
 

@@ -41,8 +41,8 @@ def find_job() -> Job | None:
         rank, ranks = int(env["RANK"]), int(env["WORLD_SIZE"])
         return Job(rank, ranks, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
     # A lone task of the user's may start ranks of its own, and under --pty only the first task runs the command.
-    tasks = int(env.get("SLURM_STEP_NUM_TASKS", 0))
-    if tasks > (0 if JOB_FOLDER in env else 1) and "SLURM_PTY_PORT" not in env:
+    tasks, interactive = int(env.get("SLURM_STEP_NUM_TASKS", 0)), "SLURM_PTY_PORT" in env and os.isatty(0)
+    if tasks > (0 if JOB_FOLDER in env else 1) and not interactive:
         return Job(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), step_nodes()[host()], from_srun=True)
     return None
 

@@ -45,7 +45,8 @@ def environment(home, monkeypatch):
     ],
     ids=["laptop", "salloc", "sbatch", "sbatch on one node", "srun", "srun --pty", "one task", "torchrun under srun"],
 )
-def test_a_process_knows_whether_it_is_a_rank(environment, variables, job, spreads):
+def test_a_process_knows_whether_it_is_a_rank(environment, monkeypatch, variables, job, spreads):
+    monkeypatch.setattr("os.isatty", lambda descriptor: True)
     environment(variables)
     assert (find_job(), needs_srun()) == (job, spreads)
 

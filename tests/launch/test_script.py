@@ -77,6 +77,7 @@ def test_the_script_has_the_request_the_setup_and_the_variables(home):
         ("slurm.gpus_per_node=0", "--ntasks-per-node=1\n", "gpus"),
         ("slurm.gpu_type=h100", "--gpus-per-node=h100:8\n", "gres"),
         ("slurm.options=--gres=gpu:8", "--gres=gpu:8\n", "gpus-per-node"),
+        ("slurm.exclude=n[1-2]", '--exclude="n[1-2]"\n', "nodelist"),
         ("slurm.time=4", "--signal=USR1@60\n", "@300"),
         ("train.stop_at=5", "config.yaml train.stop_at=5\n", "array"),
     ],

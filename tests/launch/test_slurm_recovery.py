@@ -34,20 +34,24 @@ def resumed_from(submitted):
     return [int(line[-8:]) for line in submitted.log.splitlines() if "resuming from" in line]
 
 
-def test_a_job_warned_of_its_time_limit_requeues_with_the_code_that_was_submitted(
+def test_a_job_warned_of_its_time_limit_and_one_that_hangs_finish_on_frozen_code(
     cluster, submit, home, gated_reference
 ):
-    submitted = submit("slurm.nodes=2", "slurm.time=60", gated=True)
-    submitted.held(2)
+    """Both spend most of their time waiting for a clock, so they wait together."""
+    warned = submit("slurm.nodes=2", "slurm.time=60", name="warned", gated=True)
+    hung = submit("parallel.timeout=10", name="hung", gated=True)
     edit_plugin(home)
-    # Slurm itself sends the warning, at its next look at the clock.
-    cluster.run("scontrol", "update", f"JobId={submitted.job}", "TimeLimit=5")
-    wait_until(lambda: cluster.field(submitted.job, "RestartCnt") == "1", seconds=300)
-    cluster.run("scontrol", "update", f"JobId={submitted.job}", "TimeLimit=60")
+    warned.held(2)
+    # Slurm itself sends the warning, when it next looks at the time.
+    cluster.run("scontrol", "update", f"JobId={warned.job}", "TimeLimit=5")
+    wait_until(lambda: cluster.field(warned.job, "RestartCnt") == "1", seconds=300)
+    cluster.run("scontrol", "update", f"JobId={warned.job}", "TimeLimit=60")
     cluster.drain()
-    assert_same_run(submitted.run, gated_reference)
-    assert resumed_from(submitted) == [4]
-    assert "other code" not in submitted.log
+    assert_same_run(warned.run, gated_reference)
+    assert resumed_from(warned) == [4]
+    assert "other code" not in warned.log
+    assert_same_run(hung.run, gated_reference)
+    assert "no progress for 10 s" in hung.log
 
 
 def test_a_preempted_job_saves_and_finishes(cluster, submit, gated_reference):
@@ -80,27 +84,23 @@ def test_a_killed_rank_is_named_and_the_job_restarts_in_place(cluster, submit, g
     assert cluster.field(submitted.job, "RestartCnt") == "0"
 
 
-@pytest.mark.parametrize("node", ["n1", "n2"], ids=["the script's node", "another node"])
-def test_a_job_whose_node_goes_down_finishes_on_others(cluster, submit, gated_reference, node):
-    submitted = submit("slurm.nodes=2", gated=True)
-    pids = submitted.held(2)
-    assert cluster.field(submitted.job, "NodeList") == "n[1-2]"
-    cluster.power_off(node)
-    # The other rank notices long before the controller would.
-    submitted.release()
-    wait_until(lambda: not any(map(is_running, pids.values())))
-    cluster.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=not responding")
+def test_jobs_whose_node_goes_down_finish_on_others(cluster, submit, gated_reference):
+    """One loses a rank, and the other its batch script too."""
+    wide, narrow = submit("slurm.nodes=2", gated=True), submit("slurm.exclude=n[1,3-4]", name="narrow", gated=True)
+    pids = [*wide.held(2).values(), *narrow.held(1).values()]
+    assert [cluster.field(each.job, "NodeList") for each in (wide, narrow)] == ["n[1-2]", "n2"]
+    cluster.power_off("n2")
+    # The rank that is left notices long before the controller would.
+    wide.release()
+    wait_until(lambda: not any(map(is_running, pids)))
+    cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=not responding")
+    wait_until(lambda: cluster.field(narrow.job, "State") == "PENDING")
+    cluster.run("scontrol", "update", f"JobId={narrow.job}", "ExcNodeList=")
     cluster.drain()
-    assert_same_run(submitted.run, gated_reference)
-    assert resumed_from(submitted) == [2]
-    assert node not in cluster.run("scontrol", "show", "hostnames", cluster.field(submitted.job, "NodeList")).split()
-
-
-def test_a_hung_job_restarts(cluster, submit, gated_reference):
-    submitted = submit("parallel.timeout=10", gated=True)
-    cluster.drain()
-    assert_same_run(submitted.run, gated_reference)
-    assert "no progress for 10 s" in submitted.log
+    for each in wide, narrow:
+        assert_same_run(each.run, gated_reference)
+        assert resumed_from(each) == [2]
+        assert "n2" not in cluster.run("scontrol", "show", "hostnames", cluster.field(each.job, "NodeList"))
 
 
 def test_a_cancelled_job_stays_so_and_resumes_on_fewer_nodes(cluster, submit, home, gated_reference):
@@ -144,13 +144,15 @@ def test_a_mistake_that_only_the_ranks_can_see_is_not_requeued(cluster, submit):
 
 
 def test_restarts_without_progress_are_bounded(cluster, submit, home):
-    (home / "broken").write_text('#!/bin/sh\n[ "$2" = supervise ] && exec python "$@"\necho >>starts; exit 1\n')
+    (home / "broken").write_text(
+        '#!/bin/sh\n[ "$2" = supervise ] && exec python "$@"\necho >>starts; echo no libpython; exit 1\n'
+    )
     (home / "broken").chmod(0o755)
     submitted = submit(f"slurm.python={home / 'broken'}", "slurm.restarts=2")
     cluster.drain()
     assert (home / "starts").read_text() == "\n" * 3
     assert [cluster.field(submitted.job, name) for name in ("State", "RestartCnt")] == ["FAILED", "1"]
-    assert "3 starts in a row saved no new checkpoint" in submitted.log
+    assert "no libpython" in submitted.log and "slurm.restarts=2 allows no more starts" in submitted.log
 
 
 def test_a_failing_setup_line_ends_the_job_and_is_in_the_log(cluster, submit):

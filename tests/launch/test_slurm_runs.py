@@ -102,7 +102,10 @@ def test_the_shipped_one_node_script_trains_on_eight_ranks(cluster, home, datase
     assert "the job has GPUs but torch sees none" in log
 
 
-def test_the_shipped_multi_node_script_gives_each_rank_a_gpu(cluster, home, dataset, probe):
+def test_the_shipped_multi_node_script_gives_each_rank_a_gpu(cluster, home, dataset, probe, monkeypatch):
+    """Even if it is queued from the shell of an `srun --pty`."""
+    for name in "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "SLURM_PTY_PORT":
+        monkeypatch.setenv(name, "2")
     arguments = tiny_arguments(dataset, "run", f"slurm.python={probe}")
     job = cluster.run("sbatch", "--parsable", ROOT / "launch" / "multi-node.sbatch", *arguments)
     cluster.drain()
