@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -69,7 +70,11 @@ class Saver:
         values = [box.values for boxes in self._boxes.values() for box in boxes]
         buffer = torch.zeros(sum(tensor.numel() for tensor in values))
         if self._mesh.device.type == "cuda" and len(buffer):
-            buffer = buffer.pin_memory()
+            # Pinned in place, as torch's own pinned memory is rounded up to a power of two.
+            torch.cuda.set_device(self._mesh.device)
+            runtime: Any = torch.cuda.cudart()
+            torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+            weakref.finalize(self, lambda: runtime.cudaHostUnregister(buffer.data_ptr())).atexit = False
         parts = iter(buffer.split([tensor.numel() for tensor in values]))
         return {
             kind: [box._replace(values=next(parts).view(box.values.shape)) for box in boxes]

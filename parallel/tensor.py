@@ -7,6 +7,7 @@ work, so its gradient is summed over the ranks.
 """
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -67,16 +68,16 @@ def _split_embedding(layer: Embedding, axis: Axis) -> None:
         )
     tokens.weight = weight
     # Each rank goes on with only its own tokens, but every slice of the vocabulary needs the gradient of all.
-    tokens.register_forward_hook(lambda _, __, x_BTD: copy_to_tensor_model_parallel_region(x_BTD, axis.group))
+    _map_output(tokens, lambda x_BTD: copy_to_tensor_model_parallel_region(x_BTD, axis.group))
     layer.tokens = tokens
-    layer.register_forward_hook(lambda _, __, state: State(_own_tokens(state.hidden_BTD, axis)))
+    _map_output(layer, lambda state: State(_own_tokens(state.hidden_BTD, axis)))
 
 
 def _split_branch(branch: nn.Module, config: ModelConfig, axis: Axis) -> None:
     split = declared_split(branch, config, axis.size)
     leave = _sum_and_scatter if split else _own_tokens
     branch.register_forward_pre_hook(lambda _, args: (_gather(args[0], args[1], axis), args[1]))
-    branch.register_forward_hook(lambda _, __, y_BTD: leave(y_BTD, axis))
+    _map_output(branch, lambda y_BTD: leave(y_BTD, axis))
     for name, linear in list(branch.named_modules()):
         if isinstance(linear, nn.Linear) and split.get(f"{name}.weight") == 1 and linear.bias is not None:
             branch.set_submodule(name, _PartialLinear(linear, axis))
@@ -87,7 +88,11 @@ def _split_branch(branch: nn.Module, config: ModelConfig, axis: Axis) -> None:
             needed = [head * config.kv_heads // config.heads for head in branch.heads]
             needed = needed[:1] if needed[0] == needed[-1] else needed
             for projection in branch.k, branch.v:
-                projection.register_forward_hook(lambda _, __, x: _pick_heads(x, needed, config.head_size))
+                _map_output(projection, lambda x: _pick_heads(x, needed, config.head_size))
+
+
+def _map_output(module: nn.Module, function: Callable[[Any], Any]) -> None:
+    module.register_forward_hook(lambda _module, _inputs, output: function(output))
 
 
 class _PartialLinear(nn.Linear):

@@ -145,7 +145,8 @@ def _import_deepspeed(device: torch.device) -> ModuleType:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if device.type == "cpu":
         # torch computes fp16 on any CPU, if slowly, and that lets loss scaling be tried without a GPU.
-        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        accelerator: Any = deepspeed.get_accelerator()
+        accelerator.is_fp16_supported = lambda: True
     deepspeed.init_distributed(auto_mpi_discovery=False)
     return deepspeed
 

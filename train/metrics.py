@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event  # pyright: ignore[reportAttributeAccessIssue]
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ..checkpoint.store import sync
@@ -30,7 +30,7 @@ class Metrics:
         self._row_file, self._event_file = self._rows.open("ab", buffering=0), self._events.open("xb")
         self._write_event(Event(file_version="brain.Event:2"))
 
-    def write(self, row: Mapping[str, Any], extra: Mapping[str, float]) -> None:
+    def write(self, row: Mapping[str, Any], extra: Mapping[str, Any]) -> None:
         """`extra` goes only to TensorBoard."""
         finite = {
             name: value if not isinstance(value, float) or math.isfinite(value) else None for name, value in row.items()

@@ -32,6 +32,8 @@ from .watchdog import watch
 
 log = logging.getLogger("manyheads")
 
+_SMALL_DATASET = 100_000_000
+
 
 def run_session(config: Config, corpus: Corpus, stop: threading.Event) -> dict[str, Any]:
     run, parameters = Path(config.run.dir), Network(config.model).parameter_count()
@@ -45,6 +47,7 @@ def run_session(config: Config, corpus: Corpus, stop: threading.Event) -> dict[s
             # Another job may have saved since this one was checked.
             config = continuity.as_rerun(config, corpus, start.checkpoint[1])
         if state.step < last_step(config):
+            mesh.on_first(lambda: _verify_small_datasets(corpus))
             _train(config, corpus, machine, start, parameters, stop, beat)
         elif mesh.rank == 0:
             why = "has already finished" if state.step >= config.train.steps else "has already reached train.stop_at"
@@ -113,6 +116,13 @@ def _train(
             raise checkpoints.divergence(state)
         if ending == "interrupted":
             raise Interrupted(f"saved at step {state.step:,} and stopped; the same command carries on from there")
+
+
+def _verify_small_datasets(corpus: Corpus) -> None:
+    """Every row is checked as it is read. Where it takes only a moment, damage is better found before any work."""
+    for dataset in corpus.datasets:
+        if dataset.tokens <= _SMALL_DATASET and "://" not in dataset.path:
+            dataset.verify()
 
 
 def _announce(config: Config, machine: Machine, start: Start, parameters: int) -> None:
