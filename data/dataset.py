@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -16,6 +17,8 @@ from .store import LocalStore, Store
 from .tokenizer import Tokenizer, fingerprint_files, tokenizer_from_files
 
 _READ_AT_ONCE = 2**22
+# A password, or over HTTP a token in the place of the user or in a query. `sftp://me@host` has none.
+_SECRET_IN_URL = re.compile(r"(?<!github)://[^/]*:[^/]*@|https?://([^/]*@|.*\?)", re.IGNORECASE)
 
 
 class Tokens:
@@ -135,6 +138,11 @@ def _is_url(path: str) -> bool:
 def _open_store(path: str, cache_dir: str | None, cache_gib: float) -> Store:
     if path.startswith("file://") or not _is_url(path):
         return LocalStore(path.removeprefix("file://"))
+    if _SECRET_IN_URL.search(path):
+        raise UserError(
+            "a dataset's URL cannot hold a password, a token or a query, since it is written to logs and "
+            "checkpoints; put an HTTP login in ~/.netrc, and any other in fsspec's configuration"
+        )
     from .remote import RemoteStore
 
     return RemoteStore(path, cache_dir, cache_gib)

@@ -1,9 +1,9 @@
 """A dataset behind an fsspec URL: ranged reads with retries, through a cache that a node's ranks share."""
 
-import getpass
 import itertools
 import logging
 import os
+import re
 import tempfile
 import time
 import weakref
@@ -18,7 +18,7 @@ import fsspec
 
 from ..configs import Failure, UserError
 from .manifest import Shard, digest
-from .shards import Damaged, read_tokens
+from .shards import STEP, Damaged, read_tokens
 from .store import Span, Store
 
 log = logging.getLogger("manyheads")
@@ -29,6 +29,7 @@ PAUSES = (0.0, 0.0, 0.0, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30
 _ATTEMPTS_AT_FIRST = 9  # A server that has never answered is more likely mistyped than down.
 _SILENCE = 30  # Seconds without a byte after which an HTTP request counts as failed.
 _CONNECTIONS = 32
+_QUERY = re.compile(r"\?[^\s'\"]+")  # Errors quote the URL that a server redirected to, which may be signed.
 
 
 class Cache:
@@ -39,30 +40,33 @@ class Cache:
     """
 
     def __init__(self, folder: str | None, gib: float) -> None:
-        self._capacity = int(gib * 2**30)
-        default = Path(tempfile.gettempdir()) / f"manyheads-cache-{getpass.getuser()}"
+        self.capacity = int(gib * 2**30)
+        default = Path(tempfile.gettempdir()) / f"manyheads-cache-{os.getuid()}"
         path = (Path(folder).expanduser() if folder else default) / "shards.cache"
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             weakref.finalize(self, os.close, self._descriptor)
-            if os.fstat(self._descriptor).st_size > self._capacity:
-                os.ftruncate(self._descriptor, self._capacity)
+            status = os.fstat(self._descriptor)
+            if status.st_uid != os.getuid():  # Its owner could read the data, or forge it with its checksums.
+                raise UserError(f"the cache {path} belongs to another user; set data.cache_dir to a folder of yours")
+            if status.st_size > self.capacity:
+                os.ftruncate(self._descriptor, self.capacity)
         except OSError as error:
             raise UserError(f"cannot keep a cache in {path.parent}: {error.strerror}") from None
 
     def read(self, size: int, address: int) -> bytes:
-        return os.pread(self._descriptor, size, address % self._capacity)
+        return os.pread(self._descriptor, size, address % self.capacity)
 
     def write(self, data: bytes, address: int) -> None:
-        start = address % self._capacity
-        room = self._capacity - start
+        start = address % self.capacity
+        room = self.capacity - start
         status = os.fstatvfs(self._descriptor)
         if status.f_bavail * status.f_frsize < 2**30:  # The disk's last gigabyte is not ours to take.
             return
         with suppress(OSError):  # Such as a quota: the run goes on from the network.
             os.pwrite(self._descriptor, data[:room], start)
-            os.pwrite(self._descriptor, data[room : self._capacity], 0)
+            os.pwrite(self._descriptor, data[room : self.capacity], 0)
 
 
 class RemoteStore(Store):
@@ -127,7 +131,8 @@ class RemoteStore(Store):
     def _cached(self, span: Span, width: int) -> bytes:
         """The span's tokens, or nothing."""
         shard, start, stop = span
-        if cache := self._cache:
+        # In a larger shard, two ranges could share both the place of their bytes and that of their checksums.
+        if (cache := self._cache) and shard.size <= cache.capacity * STEP // 4:
             base = self._addresses[shard.name]
             with suppress(Damaged):
                 return read_tokens(lambda n, at: cache.read(n, base + at), shard, width, start, stop)
@@ -167,7 +172,7 @@ class RemoteStore(Store):
             except (FileNotFoundError, Failure):
                 raise
             except Exception as error:  # Each of fsspec's backends has exceptions of its own.
-                cause = str(error) or type(error).__name__
+                cause = _QUERY.sub("", str(error)) or type(error).__name__
                 if isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403):
                     raise UserError(f"access to {where} was denied: {cause}") from None
                 if (pause := next(pauses, None)) is None:

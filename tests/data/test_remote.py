@@ -1,3 +1,5 @@
+import base64
+import os
 import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 from manyheads.configs import Failure, UserError
-from manyheads.data import Batches, Validation, describe, open_corpus, remote
+from manyheads.data import Batches, Dataset, Validation, describe, open_corpus, remote
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -17,6 +19,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, path = self.server, self.server.folder / self.path.lstrip("/")
+        if server.login and self.headers["Authorization"] != f"Basic {base64.b64encode(server.login).decode()}":
+            return self.send_error(401)
+        if server.redirect and "?" not in self.path:
+            self.send_response(302)
+            self.send_header("Location", f"{self.path}?{server.redirect}")
+            self.send_header("Content-Length", "0")
+            return self.end_headers()
         if server.status or not path.is_file():
             return self.send_error(server.status or 404)
         data, status = path.read_bytes(), 200
@@ -44,6 +53,7 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
     status, ranges, drops, dropped = None, True, 0.0, 0
+    login = redirect = None
 
 
 @pytest.fixture
@@ -151,3 +161,41 @@ def test_any_fsspec_file_system_serves_a_dataset(counting, run):
             assert np.array_equal(run(url), run(folder))
     finally:
         memory.rm("/manyheads-test", recursive=True)
+
+
+@pytest.mark.parametrize(
+    "url", ["http://me:hunter2@{}", "http://hunter2@{}", "http://{}/?sig=hunter2", "ftp://me:hunter2@{}"]
+)
+def test_a_url_with_a_secret_is_refused_without_being_shown(server, url):
+    with pytest.raises(UserError, match="netrc") as refusal:
+        open_corpus({url.format(server.url.removeprefix("http://")): 1})
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_login_comes_from_netrc(server, run, tmp_path, monkeypatch):
+    server.login = b"me:hunter2"
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password hunter2\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    assert np.array_equal(run(server.url), run(server.folder))
+
+
+def test_the_signature_of_a_redirect_is_left_out_of_errors(server):
+    server.redirect, server.status = "sig=hunter2", 503
+    with pytest.raises(Failure, match="503") as failure:
+        open_corpus({server.url: 1})
+    assert "hunter2" not in str(failure.value)
+
+
+def test_a_cache_that_another_user_made_is_refused(server, run, tmp_path, monkeypatch):
+    run(server.url)
+    other = os.getuid() + 1
+    monkeypatch.setattr(os, "getuid", lambda: other)
+    with pytest.raises(UserError, match="belongs to another user"):
+        run(server.url)
+
+
+def test_a_tiny_cache_does_not_pass_one_range_off_as_another(server, tmp_path):
+    tokens = Dataset(server.url, cache_dir=str(tmp_path), cache_gib=2**-18).splits["train"]
+    for start in range(0, 2000, 100):
+        for at in start, start + 32_768:  # Their checksums lie exactly one cache apart.
+            assert tokens.read([(at, 2)]).tolist() == [at + 1, at + 2]
