@@ -48,10 +48,12 @@ def find_files(inputs: Sequence[str | Path], format: str | None, exclude: Path) 
     if format not in (None, *FORMATS):
         raise UserError(f"--format {format} is unknown; use one of {', '.join(FORMATS)}")
     files: dict[str, InputFile] = {}
+    exclude = exclude.resolve()
     for given in map(str, inputs):
-        paths = [path for match in _matches(given) for path in _walk(match, exclude.resolve(), ())]
+        matches = list(_matches(given, exclude))
+        paths = [path for match in matches for path in _walk(match, exclude, ())]
         if not paths:
-            raise UserError(f"{given} holds no files to read")
+            raise UserError(f"{given} holds no files to read" + ("" if matches else " outside the folder of --out"))
         for file in _without_notes([_identify(path, format) for path in paths]):
             files.setdefault(os.path.realpath(file.path), file)
     return list(files.values())
@@ -63,9 +65,9 @@ def _without_notes(files: list[InputFile]) -> list[InputFile]:
     return others if others and all(file.format != "text" for file in others) else files
 
 
-def _matches(given: str) -> Iterator[Path]:
+def _matches(given: str, exclude: Path) -> Iterator[Path]:
     if "://" in given:
-        raise UserError(f"{given} is a URL, but `prepare` reads local files; download it first")
+        raise UserError("an input is a URL, but `prepare` reads local files; download it first")
     try:
         patterns = [given] if os.path.lexists(given) else braceexpand(given, escape=False)
     except ValueError:  # Unbalanced braces.
@@ -76,7 +78,8 @@ def _matches(given: str) -> Iterator[Path]:
         elif os.path.lexists(f"{pattern}.idx"):  # Megatron names a dataset without its suffixes.
             yield Path(f"{pattern}.idx")
         elif found := glob.glob(pattern, recursive=True):  # noqa: PTH207 (Path.glob refuses absolute patterns)
-            yield from map(Path, sorted(found, key=_natural))
+            outside = (path for path in found if not Path(os.path.realpath(path)).is_relative_to(exclude))
+            yield from map(Path, sorted(outside, key=_natural))
         else:
             raise UserError(f"{pattern} {'matches no file' if glob.has_magic(pattern) else 'does not exist'}")
 

@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,8 @@ else:
     from backports import zstd
 
 _PIECE_COST = 64  # Counted for every piece, so that a chunk of empty documents is bounded too.
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # And so UTF-32 LE's.
+_UNMARKED_UTF16 = re.compile(rb"([^\0]\0){4}|(\0[^\0]){4}")
 _DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
     None: lambda raw: raw,
     "gzip": gzip.open,
@@ -84,11 +87,10 @@ def _read(stream: BinaryIO, file: InputFile, reading: Reading) -> Iterator[Piece
 
 
 def _utf8(stream: BinaryIO, path: str, encoding: str | None) -> Iterator[bytes]:
-    """The stream in blocks of UTF-8, without a byte-order mark. A mark outranks `encoding`."""
+    """The stream in blocks of UTF-8, without a byte-order mark."""
     head = stream.read(CHUNK)
     blocks = itertools.chain([head.removeprefix(codecs.BOM_UTF8)], iter(partial(stream.read, CHUNK), b""))
-    marked = json.detect_encoding(head)
-    encoding = encoding or marked if marked == "utf-8" else marked
+    encoding = _encoding(head, encoding)
     if codecs.lookup(encoding).name.startswith("utf-8"):
         yield from blocks
         return
@@ -98,14 +100,31 @@ def _utf8(stream: BinaryIO, path: str, encoding: str | None) -> Iterator[bytes]:
         raise UserError(f"{path} is not {encoding} text: {error}") from None
 
 
+def _encoding(head: bytes, named: str | None) -> str:
+    """`named` is for the files that need it: a byte-order mark outranks it, and so does UTF-8 beyond ASCII."""
+    if head.startswith(_MARKS) or (not named and _UNMARKED_UTF16.match(head)):
+        return json.detect_encoding(head)
+    return named if named and (head.isascii() or not _is_utf8(head)) else "utf-8"
+
+
+def _is_utf8(head: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head, final=len(head) < CHUNK // 2)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
 def _read_text(blocks: Iterator[bytes], path: str, reading: Reading) -> Iterator[Piece]:
-    head = next(blocks, b"")
+    head, start = next(blocks, b""), Piece("text", b"", path, 1)
+    if b"\0" in head and not _is_utf8(head):
+        return iter([start.bad("this is a binary file, not text")])
     if not reading.format and head.startswith(b"{") and _is_record(head.partition(b"\n")[0], reading.text_key):
         raise UserError(
             f"{path} is named like plain text but starts like JSON Lines; "
             "say which it is with --format json or --format text"
         )
-    return cut_text(itertools.chain([head], blocks), Piece("text", b"", path, 1))
+    return cut_text(itertools.chain([head], blocks), start)
 
 
 def _is_record(line: bytes, key: str) -> bool:

@@ -90,6 +90,9 @@ def _find_header(head: list[str], path: str, key: str, delimiters: str) -> _Head
         raise UserError(f"{path}: {no_such_field(names, key)}, or with no header its number (column:1)")
     if found.names.count(found.names[found.column]) > 1:
         raise UserError(f"{path}, line {found.lines}: two columns are named {key!r}; rename one")
+    if len(found.names) == 1:  # Then the header shows no delimiter, and a spreadsheet quotes only its own.
+        unused = (d for d in delimiters if all(len(row) < 2 for row in csv.reader(head[found.lines :], delimiter=d)))
+        return found._replace(delimiter=next(unused, found.delimiter))
     return found
 
 

@@ -144,6 +144,8 @@ CSV = 'id,text\n1,"café, two"\n2,drei\n'
         ("spaced.csv", 'id, text\n1, "café, two"\n2, drei\n'),
         ("joined.csv", CSV.replace("\n2", "\nid,text\n2")),
         ("column.csv", 'text\n"café, two"\n\ndrei\n'),
+        ("german-column.csv", "text\r\ncafé, two\r\ndrei\r\n"),
+        ("unmarked.jsonl", JSONL.encode("utf-16-le")),
         ("unicode.tsv", "id\ttext\r\n1\tcafé, two\r\n2\tdrei\r\n".encode("utf-16")),
         ("tabs.csv", "id\ttext\n1\tcafé, two\n2\tdrei\n"),
     ],
@@ -159,6 +161,25 @@ def test_plain_text_is_one_exact_document_in_any_declared_encoding(read):
     assert read("d.txt", text.encode("cp1252"), encoding="cp1252") == [text]
     assert read("e.txt", JSONL, format="text") == [JSONL]
     assert read("f.txt", JSONL, format="json") == EXPECTED
+
+
+def test_utf8_files_stay_utf8_beside_those_that_need_an_encoding(read):
+    assert read("a.txt", "café", encoding="cp1252") == read("b.txt", b"caf\xe9", encoding="cp1252") == ["café"]
+
+
+@pytest.mark.parametrize("text", ["a\0bc def", "\0abc def", "\0\0\0a"])
+def test_a_null_at_the_start_of_a_text_is_a_character(read, text):
+    assert read("a.txt", text) == [text]
+
+
+@pytest.mark.parametrize("data", [b"\0\0\0\x18ftyp\xff", b"\x89PNG\0" + b"a" * 2**23], ids=["short", "long"])
+def test_a_stray_binary_file_is_one_bad_record(tmp_path, prepare_all, texts, data):
+    (tmp_path / "a.txt").write_text("one")
+    (tmp_path / "stray").write_bytes(data)
+    with pytest.raises(UserError, match=r"stray.*binary file"):
+        prepare_all(tmp_path)
+    out = prepare_all(tmp_path, skip_bad_records=True)
+    assert (texts(out), describe(out)["skipped"]) == (["one"], 1)
 
 
 def test_a_table_without_a_header_is_read_by_column_number(read):
@@ -258,10 +279,13 @@ def test_folders_globs_and_brace_ranges_give_each_file_once_in_natural_order(tmp
         return [file.path.removeprefix(f"{tmp_path}/") for file in files]
 
     assert find("a", "b/{08..10}.txt", "b") == names
+    assert find("a/*") == names[:3] and find("a/*/*.*") == names[2:3]
     assert find("b/1*", "a/z/[1].txt", "*/part-*") == ["b/10.txt", "a/z/[1].txt", *names[:2]]
     for given_as, message in ("b/{08..11}.txt", r"11\.txt does not exist"), ("*.jsonl", "matches no file"):
         with pytest.raises(UserError, match=message):
             find(given_as)
+    with pytest.raises(UserError, match="outside the folder of --out"):
+        find("a/*/*.json")
 
 
 @pytest.mark.slow
