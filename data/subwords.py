@@ -137,7 +137,7 @@ def train_sentencepiece(counts: Mapping[bytes, int], vocab_size: int) -> Sentenc
         input_format="tsv",
         model_writer=model,
         model_type="bpe",
-        vocab_size=vocab_size,
+        vocab_size=min(vocab_size, 2**24),  # More than a sample can fill; the trainer refuses 2^31.
         hard_vocab_limit=False,
         character_coverage=1.0,
         byte_fallback=True,

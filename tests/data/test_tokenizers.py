@@ -188,3 +188,9 @@ def test_a_hugging_face_folder_names_its_own_eos_and_may_be_large(tmp_path, writ
 def test_an_impossible_tokenizer_is_refused(options, message, tmp_path, write_jsonl, prepare_all):
     with pytest.raises(UserError, match=message):
         prepare_all(write_jsonl(tmp_path / "in.jsonl", ["text"]), **options)
+
+
+def test_a_vocabulary_larger_than_the_text_can_fill_is_cut_down_with_a_warning(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text("hello world")
+    assert prepare_tokenizer([tmp_path / "a.txt"], tmp_path / "out", vocab_size=10**10, workers=1).vocab_size < 300
+    assert "enough for only" in caplog.text
