@@ -86,11 +86,10 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
         fields = json.loads(data)
         if not isinstance(fields, dict) or fields.get("format") != FORMAT:
             raise UserError(f"{where} is not the manifest of a dataset made by `manyheads prepare`")
-        if fields["version"] > VERSION or fields["records"] != "text":
-            raise UserError(
-                f"{where} has {fields['records']} records in format version {fields['version']}, but this "
-                f"manyheads reads text records up to version {VERSION}; upgrade manyheads"
-            )
+        if fields["version"] > VERSION:
+            raise UserError(f"{where} has format version {fields['version']}, above {VERSION}; upgrade manyheads")
+        if fields["records"] != "text":
+            raise UserError(f"{where} has {fields['records']} records rather than text; upgrade manyheads")
         splits = {name: _split(**fields["splits"][name]) for name in ("train", "valid")}
         manifest = Manifest(Vocabulary(**fields["vocabulary"]), splits, fields["skipped"])
         for name in [

@@ -13,7 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from manyheads.configs import UserError
-from manyheads.data import Batches, Dataset, describe, dump, is_dataset, open_corpus
+from manyheads.data import Batches, Dataset, describe, dump, is_dataset, open_corpus, prepare
+
+# Written once by `prepare`, from these documents, and never to be written again.
+VERSION_1 = Path(__file__).parent / "version-1"
+TRAIN, VALID = ["def f(x):\r\n\treturn x  # </s>", "", "天下 ▁ 😀 and the other end"], ["the end"]
 
 
 @pytest.fixture
@@ -98,6 +102,8 @@ def test_verify_checks_every_byte_of_every_file(folder, name):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "format version 2.*upgrade"),
+        ('"version": 1,\n "records"', '"version": 2, "renamed"', "format version 2.*upgrade"),
+        ('"text"', '"pairs"', "pairs records.*upgrade"),
         ('"train-00000.tar"', '"../train-00000.tar"', "not the name of a file inside"),
         ('"vocabulary.json"', '"/vocabulary.json"', "not the name of a file inside"),
         ('"tokens": 1000', '"tokens": 999', "damaged"),
@@ -132,3 +138,34 @@ def test_reading_batches_imports_no_heavy_library(folder):
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "manyheads.data.batches" in modules.split()
     assert not {"torch", "webdataset", "pyarrow", "fsspec", "tokenizers", "sentencepiece"} & set(modules.split())
+
+
+def test_a_dataset_of_version_1_opens_and_gives_the_batches_it_always_gave(texts):
+    assert describe(VERSION_1, verify=True)["fingerprint"] == "8cc28af8132a5b4d3aab79db84fc931c"
+    assert (texts(VERSION_1), texts(VERSION_1, "valid")) == (TRAIN, VALID)
+    batches = Batches(open_corpus({str(VERSION_1): 1}), seq_len=3, batch=2, seed=0)
+    assert [batches.rows(step, range(2)).targets.tolist() for step in (0, 1000)] == [
+        [[279, 270, 260], [2, 2, 298]],
+        [[293, 2, 2], [229, 288, 284]],
+    ]
+
+
+def test_prepare_still_writes_version_1_byte_for_byte(tmp_path, write_jsonl, contents):
+    train, valid = write_jsonl(tmp_path / "a.jsonl", TRAIN), write_jsonl(tmp_path / "b.jsonl", VALID)
+    prepare([train], tmp_path / "out", valid=[valid], tokenizer=VERSION_1, shard_tokens=24, workers=1)
+    (tmp_path / "out" / "recipe.json").unlink()
+    assert contents(tmp_path / "out") == contents(VERSION_1)
+
+
+def test_fingerprints_are_as_the_format_page_says():
+    def digest(value):
+        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+    manifest = json.loads((VERSION_1 / "manifest.json").read_text())
+    v, splits = manifest["vocabulary"], manifest["splits"]
+    files = {name: hashlib.sha256((VERSION_1 / name).read_bytes()).hexdigest() for name in v["files"]}
+    shards = {name: [[s["tokens"], s["sha256"]] for s in splits[name]["shards"]] for name in ("train", "valid")}
+    assert v["fingerprint"] == digest(files)
+    assert manifest["fingerprint"] == digest(
+        [[v["kind"], v["size"], v["eos_id"], v["fingerprint"], v["files"]], shards]
+    )
