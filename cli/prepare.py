@@ -7,6 +7,7 @@ import typer
 
 from ..configs import UserError
 from .output import JsonFlag, emit
+from .submit import emit_jobs
 
 
 def prepare(
@@ -48,13 +49,18 @@ def prepare(
         str | None, typer.Option(metavar="I/N", help="Write share I of N of the planned parts, from 0.")
     ] = None,
     finish: Annotated[bool, typer.Option("--finish", help="Join the written parts into the dataset.")] = False,
+    slurm: Annotated[
+        bool, typer.Option("--slurm", help="Write the parts in a job array. Takes slurm.KEY=VALUE after the inputs.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn text into a tokenized dataset. Run again, it continues where it stopped."""
     from .. import data
 
-    if sum([tokenizer_only, plan, task is not None, finish]) > 1:
-        raise UserError("give only one of --tokenizer-only, --plan, --task and --finish")
+    if sum([tokenizer_only, plan, task is not None, finish, slurm]) > 1:
+        raise UserError("give only one of --tokenizer-only, --plan, --task, --finish and --slurm")
+    keys = [word for word in inputs or [] if slurm and re.match(r"slurm\.[\w.]+=", word)]
+    inputs = [word for word in inputs or [] if word not in keys]
     if not (inputs or task or finish):
         raise UserError(f"say what to read: manyheads prepare INPUT... --out {out}")
     options: dict[str, Any] = {
@@ -74,11 +80,15 @@ def prepare(
     elif finish:
         result = data.finish_parts(out)
     elif tokenizer_only:
-        result = {"path": out, "vocab_size": data.prepare_tokenizer(inputs or [], out, **options).vocab_size}
+        result = {"path": out, "vocab_size": data.prepare_tokenizer(inputs, out, **options).vocab_size}
     else:
         options |= {"valid": valid or (), "shard_tokens": shard_tokens}
+        if slurm:
+            from ..launch import submit_preparation
+
+            return emit_jobs(submit_preparation(inputs, out, keys, **options), as_json)
         if plan:
-            result = {"path": out, "parts": data.plan_parts(inputs or [], out, **options)}
+            result = {"path": out, "parts": data.plan_parts(inputs, out, **options)}
         else:
-            result = data.prepare(inputs or [], out, **options)
+            result = data.prepare(inputs, out, **options)
     emit(result, as_json)

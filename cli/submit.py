@@ -1,6 +1,6 @@
 """The commands that queue and run Slurm jobs: `submit`, `supervise` and `selftest`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,13 +19,17 @@ def submit(
 
     config = load_config(*split_arguments(arguments))
     if not dry_run:
-        result = launch.submit(config)
-        # Without thousands separators, so that it can be pasted after scancel.
-        emit(result if as_json else result | {"job_id": result["job_id"] and str(result["job_id"])}, as_json)
+        emit_jobs(launch.submit(config), as_json)
     elif as_json:
         emit({"job_id": None, "script": launch.job_script(config)}, as_json)
     else:
         print(launch.job_script(config), end="")
+
+
+def emit_jobs(result: dict[str, Any], as_json: bool) -> None:
+    """With job ids free of thousands separators, so that they can be pasted after scancel."""
+    ids = {name: str(value) for name, value in result.items() if name.endswith("job_id") and value}
+    emit(result if as_json else result | ids, as_json)
 
 
 def supervise(arguments: ConfigArguments = None) -> None:

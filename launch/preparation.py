@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import data
-from ..configs import UserError, load_config
+from ..configs import load_config
 from . import history, slurm
 from .freeze import freeze
 from .script import batch_script, command_line, interpreter, output_path
@@ -24,8 +24,6 @@ def submit_preparation(
     """
     out = Path(out).expanduser().absolute()
     folder = out.with_name(f"{out.name}.jobs")
-    if strangers := [override for override in overrides if not override.startswith("slurm.")]:
-        raise UserError(f"{strangers[0]} does not apply to `prepare`, which takes only slurm.* keys")
     config = load_config("decoder", [f"slurm.nodes={_MOST_TASKS}", *overrides]).replace({"run.dir": str(folder)})
     request, logs = config.slurm, output_path(folder)
     # Without a cluster this fails now, and not after a tokenizer has been trained.
