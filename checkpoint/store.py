@@ -13,7 +13,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from ..configs import UserError
-from ..configs.load import RUN_MARKER
+from ..configs.fields import user_path
+from ..configs.load import is_run
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -67,12 +68,12 @@ def is_checkpoint(path: Path) -> bool:
 
 def find_checkpoint(model: str | Path) -> Path:
     """A run's newest checkpoint, or the checkpoint that is named."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     if is_checkpoint(path):
         return path
     if checkpoints := list_checkpoints(path):
         return checkpoints[-1]
-    if (path / RUN_MARKER).exists():
+    if is_run(path):
         raise UserError(f"the run {path} has not saved a checkpoint yet")
     problem = "is neither a run nor a checkpoint" if path.exists() else "does not exist"
     raise UserError(f"{path} {problem}; name a run directory, such as runs/demo, or one of its checkpoints")

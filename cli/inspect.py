@@ -1,12 +1,13 @@
 """The `inspect` command."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..configs import UserError
+from ..configs.fields import user_path
+from ..configs.load import is_run
 from .output import JsonFlag, emit
 
 
@@ -20,13 +21,12 @@ def inspect(
     """Describe a dataset, run or checkpoint."""
     from .. import data
     from ..checkpoint.store import is_checkpoint
-    from ..train import inspection, rundir
+    from ..train import inspection
 
-    folder = Path(path).expanduser()
-    is_run = bool(rundir.read_record(folder))
-    if step and not is_run:
+    folder = user_path(path)
+    if step and not is_run(folder):
         raise UserError(f"--step shows a batch of a run, and {path} is not a run directory")
-    if dump and (is_run or is_checkpoint(folder)):
+    if dump and (is_run(folder) or is_checkpoint(folder)):
         raise UserError(f"--dump prints a dataset's records, and {path} is not a dataset")
 
     if step and as_json:
@@ -34,7 +34,7 @@ def inspect(
     elif step:
         for row, text in enumerate(inspection.batch_text(folder, step)):
             print(f"--- step {step}, sequence {row}\n{text}")
-    elif is_run:
+    elif is_run(folder):
         emit(inspection.describe_run(folder, verify), as_json)
     elif is_checkpoint(folder):
         emit(inspection.describe_checkpoint(folder, verify), as_json)

@@ -1,7 +1,9 @@
 """The kinds of value that config keys hold, accepted as people type them."""
 
+import os
 import re
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -31,6 +33,11 @@ def _switch(value: Any) -> Any:
     words = {"true": True, "yes": True, "on": True, "1": True}
     words |= {"false": False, "no": False, "off": False, "0": False}
     return words.get(_lower(value), _lower(value)) if isinstance(value, str) else value
+
+
+def user_path(path: str | Path) -> Path:
+    """With ~ expanded. Unlike pathlib, this leaves an unknown ~name as it is, for the caller's error to name."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def is_plugin(name: str) -> bool:

@@ -12,13 +12,13 @@ from pydantic import ValidationError
 
 from .derive import derive
 from .errors import UserError
+from .fields import user_path
 from .parse import Dumper, Setting, read_file, read_mapping, read_override
 from .schema import SECTIONS, Config
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
 PRESETS = Path(__file__).with_name("presets")
-# The file that marks a run directory. A config file beside it names that run, wherever it has been moved.
 RUN_MARKER = "run.json"
 # Names the site file, which holds a cluster's `slurm` keys for all runs. Empty means that there is none.
 SITE_VARIABLE = "MANYHEADS_SITE"
@@ -29,7 +29,7 @@ _ALTERNATIVES |= {second: first for first, second in _ALTERNATIVES.items()}
 
 # What a preset says of the keys on the right suits its own size, so it lapses with the key on the left.
 _LAPSES = {
-    "model.width": ("model.ffn_width", "model.head_size", "optim.lr"),
+    "model.width": ("model.ffn_width", "model.head_size", "optim.lr", "parallel.tensor", "parallel.pipeline"),
     "model.heads": ("model.head_size",),
     "optim.name": ("optim.lr",),
     "train.steps": ("optim.warmup_steps", "optim.decay_steps"),
@@ -45,8 +45,10 @@ def load_config(name: str | Path = "demo", overrides: Overrides = ()) -> Config:
     layers = _Layers()
     layers.add_file(path, ())
     layers.values.setdefault("run.dir", str(Path("runs", path.stem)))
-    if (path.parent / RUN_MARKER).exists() and path.name == "config.yaml":
-        layers.values["run.dir"] = str(path.parent)
+    # A run's own config, or the copy in one of its checkpoints, names that run wherever it has been moved.
+    in_checkpoint = path.absolute().parent.parent.name == "checkpoints"
+    if path.name == "config.yaml" and is_run(run := path.absolute().parents[2] if in_checkpoint else path.parent):
+        layers.values["run.dir"] = str(run)
     layers.fill_from_site()
     layers.add(_read(overrides))
     return layers.build()
@@ -64,6 +66,10 @@ def to_yaml(config: Config) -> str:
     return yaml.dump(config.to_dict(), Dumper=Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / RUN_MARKER).exists() or any(folder.glob("checkpoints/step-*/manifest.json"))
+
+
 def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
@@ -75,8 +81,8 @@ def _read(overrides: Overrides) -> Iterable[Setting]:
 def _find(name: str, folder: Path) -> Path:
     if name.lower() in preset_names():
         return PRESETS / f"{name.lower()}.yaml"
-    path = folder / Path(name).expanduser()
-    if (path / RUN_MARKER).exists():
+    path = folder / user_path(name)
+    if is_run(path):
         return path / "config.yaml"
     if path.is_file():
         return path
@@ -128,7 +134,7 @@ class _Layers:
         if not (name := os.environ.get(SITE_VARIABLE, str(default) if default.exists() else "")):
             return
         site = _Layers()
-        site.add_file(Path(name).expanduser(), ())
+        site.add_file(user_path(name), ())
         for key, value in site.values.items():
             if not key.startswith(("slurm.", "data.cache_")):
                 raise UserError(f"{name} sets {key}, but a site file holds only slurm.* and data.cache_* keys")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..configs import UserError
+from ..configs.fields import user_path
 from .manifest import MANIFEST, UNFINISHED, Shard, parse_manifest
 from .store import LocalStore, Store
 from .tokenizer import Tokenizer, fingerprint_files, tokenizer_from_files
@@ -91,7 +92,7 @@ class Dataset:
 
 def is_dataset(path: str | Path) -> bool:
     """Whether `path` is a URL or a folder that `prepare` wrote to, even if it has not finished."""
-    return _is_url(str(path)) or any((Path(path).expanduser() / n).exists() for n in (MANIFEST, UNFINISHED))
+    return _is_url(str(path)) or any((user_path(path) / n).exists() for n in (MANIFEST, UNFINISHED))
 
 
 def describe(path: str | Path, verify: bool = False) -> dict[str, Any]:
@@ -149,7 +150,7 @@ def _open_store(path: str, cache_dir: str | None, cache_gib: float) -> Store:
 
 
 def _not_a_dataset(path: str) -> UserError:
-    local = Path(path).expanduser()
+    local = user_path(path)
     if (local / UNFINISHED).exists():
         return UserError(f"the dataset {path} is unfinished; run the same `manyheads prepare` again to finish it")
     if not _is_url(path) and not local.exists():

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..configs import UserError
+from ..configs.fields import user_path
 from . import holdout
 from .inputs import InputFile, find_files
 from .manifest import MANIFEST, UNFINISHED, digest, write_atomically
@@ -61,7 +62,7 @@ def plan_parts(
     workers: int | None = None,
 ) -> int:
     """Fix the tokenizer and divide the input. Gives the number of parts, or 0 if `out` is finished."""
-    out, reading = Path(out).expanduser(), Reading(text_key, format, encoding, skip_bad_records)
+    out, reading = user_path(out), Reading(text_key, format, encoding, skip_bad_records)
     train_files, valid_files = _find(inputs, valid, reading, out)
     shard_tokens = SHARD_TOKENS if shard_tokens is None else shard_tokens
     if shard_tokens < 1:
@@ -108,7 +109,7 @@ def prepare_tokenizer(
     **reading_options: Any,
 ) -> Tokenizer:
     """Learn a tokenizer from a sample of all the inputs, and write it alone to the folder `out`."""
-    out, reading = Path(out).expanduser(), Reading(**reading_options)
+    out, reading = user_path(out), Reading(**reading_options)
     files, _ = _find(inputs, (), reading, out)
     learned = named_tokenizer(tokenizer, vocab_size) or learn_tokenizer(
         files, reading, words=tokenizer == "words", vocab_size=vocab_size, workers=count_workers(workers)

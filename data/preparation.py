@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..configs import Failure, UserError
+from ..configs.fields import user_path
 from .dataset import Dataset, Tokens, describe
 from .encoding import encode_chunk
 from .holdout import Tally, find_tail
@@ -44,7 +45,7 @@ def prepare(
 
 def write_parts(out: str | Path, task: int = 0, tasks: int = 1, *, workers: int | None = None) -> None:
     """Write every `tasks`th part of the plan in `out`, starting with number `task`."""
-    out = Path(out).expanduser()
+    out = user_path(out)
     if not 0 <= task < tasks:
         raise UserError(f"there is no task {task} of {tasks}; they are counted from 0")
     if (out / MANIFEST).exists():
@@ -68,7 +69,7 @@ def write_parts(out: str | Path, task: int = 0, tasks: int = 1, *, workers: int 
 
 def finish_parts(out: str | Path) -> dict[str, Any]:
     """Write the manifest, once every part is written, and describe the dataset."""
-    folder = Path(out).expanduser()
+    folder = user_path(out)
     with _writing(folder):
         if not (folder / MANIFEST).exists():
             write_atomically(folder / MANIFEST, _join(folder).serialize())

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from ..configs import Failure, UserError
+from ..configs.fields import user_path
 from .manifest import Shard, digest
 from .shards import STEP, Damaged, read_tokens
 from .store import Span, Store
@@ -42,7 +43,7 @@ class Cache:
     def __init__(self, folder: str | None, gib: float) -> None:
         self.capacity = int(gib * 2**30)
         default = Path(tempfile.gettempdir()) / f"manyheads-cache-{os.getuid()}"
-        path = (Path(folder).expanduser() if folder else default) / "shards.cache"
+        path = (user_path(folder) if folder else default) / "shards.cache"
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 from ..configs import UserError
+from ..configs.fields import user_path
 from .manifest import Shard
 from .shards import Damaged, read_tokens
 
@@ -53,7 +53,7 @@ class Store(ABC):
 class LocalStore(Store):
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        self._folder = Path(path).expanduser().absolute()
+        self._folder = user_path(path).absolute()
 
     def read_file(self, name: str) -> bytes:
         try:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..configs import UserError
+from ..configs.fields import user_path
 from .manifest import Vocabulary, digest, token_dtype
 
 if TYPE_CHECKING:
@@ -152,7 +153,7 @@ class Numbers(Tokenizer):
 
 def load_tokenizer(folder: str | Path) -> Tokenizer:
     """The tokenizer kept in a dataset, a checkpoint or a Hugging Face folder."""
-    return tokenizer_from_files(read_tokenizer_files(Path(folder).expanduser()), str(folder))
+    return tokenizer_from_files(read_tokenizer_files(user_path(folder)), str(folder))
 
 
 def read_tokenizer_files(folder: Path) -> dict[str, bytes]:

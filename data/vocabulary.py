@@ -13,6 +13,7 @@ from zlib import crc32
 import numpy as np
 
 from ..configs import UserError
+from ..configs.fields import user_path
 from .dataset import Dataset
 from .fragments import count_fragments
 from .inputs import InputFile
@@ -54,7 +55,7 @@ def named_tokenizer(name: str | Path | None, vocab_size: int | None) -> Tokenize
 
 
 def _find(name: str) -> Tokenizer:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name == "bytes":
         return Bytes()
     if "://" in name or (path / MANIFEST).exists():

@@ -12,9 +12,9 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
-from ..configs import Config, Diverged, Failure, Interrupted, UserError
+from ..configs import Config, Diverged, Failure, Interrupted
 from ..configs.layout import check_layout
-from ..parallel.job import JOB_FOLDER
+from ..parallel.job import JOB_FOLDER, first_failure
 from ..train import preflight
 from ..train.signals import signals_held, stop_requests
 
@@ -100,10 +100,7 @@ def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> Any:
         if status and not (folder / f"failure-{rank}.json").exists():
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             raise Failure(f"rank {rank} {how}" + ", perhaps for lack of memory" * (status == -signal.SIGKILL))
-    reports = [json.loads(text) for path in folder.glob("failure-*.json") if (text := path.read_text())]
-    first = min(reports, key=lambda report: report["time"])
-    kinds = {kind.status: kind for kind in (UserError, Diverged, Interrupted)}
-    raise kinds.get(first["status"], Failure)(first["message"])
+    raise first_failure(folder) or Failure("the ranks ended without a result")
 
 
 def _end(processes: list[subprocess.Popen[bytes]]) -> None:

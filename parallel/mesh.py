@@ -1,5 +1,6 @@
 """The grid of ranks, from which every process group comes."""
 
+import atexit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -97,9 +98,11 @@ class Mesh:
 def open_mesh(job: Job, layout: Layout, device: torch.device, timeout: float) -> Iterator[Mesh]:
     """After an error the groups are left alone: closing them would wait for ranks that are not coming."""
     connect(job, device, timeout)
+    atexit.unregister(_disconnect)
     mesh = Mesh(layout, device, timeout)
     yield mesh
     mesh.close()
+    atexit.register(_disconnect)
 
 
 def connect(job: Job, device: torch.device, timeout: float, store: Store | None = None) -> None:
@@ -113,6 +116,11 @@ def connect(job: Job, device: torch.device, timeout: float, store: Store | None 
         world_size=job.ranks,
         timeout=_group_timeout(timeout),
     )
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _group_timeout(seconds: float) -> timedelta:

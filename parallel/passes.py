@@ -51,6 +51,8 @@ class Pipeline(Passes):
             tokens = (slice_size(tokens[0] * tokens[1], layout.tensor),)
         self._state = State(torch.empty(*tokens, config.model.width, dtype=dtype, device="meta", requires_grad=True))
         self._scale = torch.ones(())
+        # NCCL connects a group at its first use, for which all its ranks must be there.
+        dist.all_reduce(torch.zeros(1, device=mesh.device), group=mesh.pipeline.group)
         # A schedule keeps its buffers only as long as it stays with training, or with evaluation.
         self._training = self._schedule(lambda loss, _: loss * self._scale)
         self._evaluation = self._schedule(None)

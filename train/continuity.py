@@ -35,8 +35,14 @@ def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
     before, free = config_from_dict(saved.config), set(_FREE_KEYS)
     if config.train.steps > before.train.steps:
         free |= {"train.steps", "optim.decay_steps"}
-        if config.optim.warmup_steps == default_warmup(config.train.steps):
-            config = config.replace({"optim.warmup_steps": before.optim.warmup_steps})
+    # A run keeps the warm-up that it began with, and a branch what it took over from its parent.
+    if (
+        config.optim.warmup_steps == default_warmup(config.train.steps)
+        and before.optim.warmup_steps <= config.optim.warmup_steps
+    ):
+        config = config.replace({"optim.warmup_steps": before.optim.warmup_steps})
+    if before.run.branch_from:
+        config = _inherit(config, before)
     # Naming a run meant its newest checkpoint at the time.
     parent = before.run.branch_from
     if parent and config.run.branch_from and Path(parent).is_relative_to(config.run.branch_from):
@@ -65,14 +71,13 @@ def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
 def as_branch(config: Config, corpus: Corpus, folder: Path, parent: Manifest) -> Config:
     before = config_from_dict(parent.config)
     require_same_tokenizer(corpus, folder, parent)
+    config = _inherit(config, before)
     require_same_weights(before, config, folder)
     if config.train.steps <= parent.step:
         raise UserError(
             f"train.steps={config.train.steps} ends before the branch begins: {folder} is at step {parent.step}, "
             "and steps keep counting from there"
         )
-    if config.data.skip_batches < before.data.skip_batches:
-        config = config.replace({"data.skip_batches": before.data.skip_batches})
     return config.replace({"run.branch_from": str(folder)})
 
 
@@ -95,6 +100,14 @@ def require_same_weights(before: Config, config: Config, folder: Path) -> None:
         raise UserError(
             f"the weights in {folder} do not fit this model:\n" + "\n".join(lines) + f"\nIts config is {start}"
         )
+
+
+def _inherit(config: Config, before: Config) -> Config:
+    """Batches that were skipped stay skipped, and a position table keeps its rows if sequences get shorter."""
+    config = config.replace({"data.skip_batches": max(config.data.skip_batches, before.data.skip_batches)})
+    if config.model.max_positions == config.data.seq_len < before.model.max_positions:
+        config = config.replace({"model.max_positions": before.model.max_positions})
+    return config
 
 
 def _changes(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:

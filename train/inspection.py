@@ -34,7 +34,8 @@ def describe_checkpoint(folder: Path, verify: bool = False) -> dict[str, Any]:
 
 def describe_run(run: Path, verify: bool = False) -> dict[str, Any]:
     config, folders, row = load_config(run / "config.yaml"), store.list_checkpoints(run), last_row(run)
-    newest = [describe_checkpoint(folder, verify) for folder in (folders if verify else folders[-1:])][-1:]
+    described = folders if verify else list(store.readable_checkpoints(run))[-1:]
+    newest = [describe_checkpoint(folder, verify) for folder in described][-1:]
     return {
         "run": str(run),
         "state": rundir.read_record(run).get("ending") or "unfinished",

@@ -35,6 +35,7 @@ def hold(run: Path) -> Iterator[None]:
     who = _watch(last)
     path = run / f".lease-{_number(last) + 1 if last else 1}"
     me = {"token": uuid.uuid4().hex, "where": _where(), "pid": os.getpid(), "started": _started(os.getpid())}
+    me["folder"] = run.stat().st_ino
     try:
         if who:
             raise FileExistsError
@@ -74,7 +75,9 @@ def _watch(path: Path | None) -> str | None:
         return None
     first, deadline = _read(path), time.monotonic() + STALE_SECONDS
     if first.get("where") == _where():
-        return _describe(first) if _started(first["pid"]) == first["started"] else None
+        # A copy of a live run has a copy of its lease.
+        live = _started(first["pid"]) == first["started"] and first["folder"] == path.parent.stat().st_ino
+        return _describe(first) if live else None
     while time.monotonic() < deadline and path.exists():
         time.sleep(BEAT_SECONDS / 2)
         if (now := _read(path)) and now != first:

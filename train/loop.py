@@ -44,7 +44,7 @@ def loop(
         state.validation = validate() if step == last or is_multiple(step, config.eval.every) else {}
         report(state, outcome, seconds)
 
-        if patience and state.guard.bad_steps >= patience:
+        if patience and (state.guard.bad_steps >= patience or (step == config.train.steps and _ends_badly(state))):
             return "diverged"
         if not (patience and state.guard.bad_steps):
             checkpoints.prune()
@@ -55,3 +55,9 @@ def loop(
         if stopping and step < last:
             return "interrupted"
     return "finished" if last == config.train.steps else "stopped"
+
+
+def _ends_badly(state: RunState) -> bool:
+    """There are no more steps to wait for: the run ends on bad ones, and they were most of it or did harm."""
+    guard = state.guard
+    return guard.bad_steps > 1 and (guard.bad_steps > guard.seen or guard.is_far_off(state.validation.get("loss", 0)))

@@ -33,10 +33,10 @@ class Machine(NamedTuple):
 @contextmanager
 def open_machine(config: Config) -> Iterator[Machine]:
     job = find_job() or Job()
-    if config.train.deterministic:
+    switch_on = config.train.deterministic and not torch.are_deterministic_algorithms_enabled()
+    if switch_on:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    was_deterministic = torch.are_deterministic_algorithms_enabled()
-    torch._C._set_deterministic_algorithms(config.train.deterministic or was_deterministic)
+        torch.use_deterministic_algorithms(True)
     device = devices.claim_device(job)
     roll_call = tuple(join_job(job, device, config.parallel.timeout))
     # The groups do not depend on the micro-batch.
@@ -46,4 +46,5 @@ def open_machine(config: Config) -> Iterator[Machine]:
         compiled = all(mesh.gather(devices.should_compile(config, device, job.ranks)))
         memory = min(mesh.gather(devices.gpu_bytes(device) or 0))
         yield Machine(mesh, fit_layout(config, job.ranks, dtype.itemsize, memory or None), dtype, compiled, roll_call)
-    torch._C._set_deterministic_algorithms(was_deterministic)
+    if switch_on:
+        torch.use_deterministic_algorithms(False)

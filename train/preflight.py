@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..checkpoint import store, trust
 from ..configs import Config, Overrides, UserError, config_from_dict
-from ..configs.fields import DERIVED
+from ..configs.fields import DERIVED, user_path
 from ..configs.layout import check_layout, fewest_ranks
 from ..data import Corpus, open_corpus
 from . import continuity, demo, rundir
@@ -17,6 +17,8 @@ def check_training(config: Config) -> tuple[Config, Corpus]:
     """The config with its vocabulary and absolute paths, which is checked again at no cost, and its data."""
     check_layout(config, fewest_ranks(config))
     _check_plugins(config)
+    if "://" in config.run.dir:
+        raise UserError(f"run.dir={config.run.dir} is a URL, but a run needs a folder that all its ranks share")
     run = Path(_absolute(config.run.dir))
     rundir.check_usable(run)
     config, corpus = open_data(config)
@@ -79,7 +81,7 @@ def _open_corpus(config: Config) -> tuple[Config, Corpus]:
 
 
 def _absolute(path: str) -> str:
-    return path if "://" in path else os.path.abspath(Path(path).expanduser())  # noqa: PTH100 (keeps links)
+    return path if "://" in path else os.path.abspath(user_path(path))  # noqa: PTH100 (keeps links)
 
 
 def _check_plugins(config: Config) -> None:

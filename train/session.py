@@ -3,8 +3,8 @@
 import logging
 import shlex
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from .progress import Progress
 from .report import Report, sources
 from .resume import Start, find_start
 from .schedule import last_step_before_decay
+from .state import RunState
 from .task import CausalTask, share
 from .trainer import Trainer
 from .versions import record_versions
@@ -48,7 +49,8 @@ def run_session(config: Config, corpus: Corpus, stop: threading.Event) -> dict[s
             config = continuity.as_rerun(config, corpus, start.checkpoint[1])
         if state.step < last_step(config):
             mesh.on_first(lambda: _verify_small_datasets(corpus))
-            _train(config, corpus, machine, start, parameters, stop, beat)
+            with _quiet_if_stopped_early(state, stop):
+                _train(config, corpus, machine, start, parameters, stop, beat)
         elif mesh.rank == 0:
             why = "has already finished" if state.step >= config.train.steps else "has already reached train.stop_at"
             log.warning("%s %s, at step %d; there is nothing to do", run, why, state.step)
@@ -118,6 +120,18 @@ def _train(
             raise Interrupted(f"saved at step {state.step:,} and stopped; the same command carries on from there")
 
 
+@contextmanager
+def _quiet_if_stopped_early(state: RunState, stop: threading.Event) -> Iterator[None]:
+    """Ctrl-C also kills the compiler, which fails the first step. There is nothing to save yet."""
+    first = state.step
+    try:
+        yield
+    except Exception:
+        if stop.is_set() and state.step == first:
+            raise Interrupted(f"stopped before step {first + 1:,}; the same command carries on from there") from None
+        raise
+
+
 def _verify_small_datasets(corpus: Corpus) -> None:
     """Every row is checked as it is read. Where it takes only a moment, damage is better found before any work."""
     for dataset in corpus.datasets:
@@ -143,4 +157,4 @@ def _announce(config: Config, machine: Machine, start: Start, parameters: int) -
         and manifest.step > (decay_began or manifest.step)
     ):
         kept = shlex.quote(str(store.folder_for(Path(config.run.dir), decay_began or 0)))
-        log.info(f"the rate had begun to decay and now rises again; to avoid that, use run.branch_from={kept}")
+        log.info(f"the rate had begun to decay and now rises again; a new run with run.branch_from={kept} avoids that")

@@ -35,6 +35,8 @@ def run(dataset, tmp_path_factory):
         ("train decodr", "did you mean decoder"),
         ("train decoder data.path=x model.mixer=nolab:Mine", "no module nolab"),
         ("train gpt2 parallel.tensor=2 --ranks 3", "nearest layouts"),
+        ("train decoder data.path=x run.dir=s3://bucket/run", "is a URL"),
+        ("train ~nobody-here/x.yaml", "neither a config file nor a preset"),
         ("eval nowhere", "nowhere does not exist"),
         ("generate nowhere --prompt a", "nowhere does not exist"),
         ("generate nowhere", "--prompt TEXT or --input FILE"),

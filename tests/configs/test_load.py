@@ -32,7 +32,7 @@ def test_tokens_and_steps_replace_each_other():
 @pytest.mark.parametrize("name", preset_names())
 def test_every_preset_shrinks(name):
     config = load_config(name, ["model.layers=4", "model.width=64", "model.heads=4", "train.steps=20"])
-    assert config.model.head_size == 16
+    assert (config.model.head_size, config.parallel.tensor) == (16, 1)
     assert config.model.ffn_width <= 256
     assert config.optim.warmup_steps == 1
 

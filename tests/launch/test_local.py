@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -85,8 +86,6 @@ def test_one_ranks_error_stops_all_and_is_shown_once(dataset, tmp_path):
     [(signal.SIGKILL, "rank 1 was killed by SIGKILL"), (signal.SIGSTOP, "rank 1 on .* not respond")],
 )
 def test_a_rank_that_dies_or_freezes_is_named(dataset, tmp_path, number, message):
-    import re
-
     with training(dataset, tmp_path, 2, "parallel.timeout=12") as (process, ranks):
         next(rank for rank in ranks if rank.environ()["RANK"] == "1").send_signal(number)
         error = process.communicate(timeout=120)[1]
@@ -117,3 +116,14 @@ def test_the_command_joins_a_torchrun_job(dataset, tmp_path):
     assert json.loads(done.stdout)["step"] == 10, done.stderr
     train(tiny(dataset, tmp_path / "one"))
     assert_same_run(tmp_path / "run", tmp_path / "one")
+
+
+def test_ctrl_c_while_compiling_is_an_orderly_stop(dataset, tmp_path):
+    arguments = [*COMMAND, "train", *tiny_arguments(dataset, tmp_path / "run", "train.compile=true"), "--ranks=1"]
+    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, env=environment, process_group=0) as process:
+        wait_until(lambda: any((tmp_path / "cache").rglob("*.main.cpp")) and psutil.Process(process.pid).children())
+        os.killpg(process.pid, signal.SIGINT)
+        error = process.communicate(timeout=300)[1]
+    assert process.returncode == 75, error
+    assert "Traceback" not in error

@@ -38,5 +38,11 @@ def test_a_jump_a_slow_climb_and_nan_are_all_noticed():
         assert longest_bad_stretch([*learning(400), *tail]) >= 300
 
 
+def test_a_steady_climb_is_dated_to_where_it_passes_the_margin():
+    for steps in 50, 200, 1000:
+        climb = [3 + 6 * step / steps for step in range(steps)]
+        assert longest_bad_stretch([*learning(1000), *climb]) >= 0.8 * steps
+
+
 def test_a_blow_up_in_the_first_steps_is_noticed():
     assert longest_bad_stretch([9, 8.9, *[30 + step % 9 for step in range(60)]]) == 60

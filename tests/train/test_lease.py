@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import pytest
 from support import tiny
@@ -19,6 +20,13 @@ def test_a_second_job_on_a_live_run_is_refused(dataset, tmp_path):
     with lease.hold(tmp_path), pytest.raises(UserError, match=f"in use by process {os.getpid()}"):
         train(tiny(dataset, tmp_path))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_copy_of_a_live_run_is_free(tmp_path):
+    (tmp_path / "live").mkdir()
+    with lease.hold(tmp_path / "live"):
+        assert lease.holder(tmp_path / "live")
+        assert lease.holder(shutil.copytree(tmp_path / "live", tmp_path / "copy")) is None
 
 
 def test_a_job_on_another_host_sees_the_heartbeat(tmp_path, elsewhere, monkeypatch):

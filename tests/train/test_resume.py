@@ -6,9 +6,20 @@ import shutil
 
 import pytest
 import torch
-from support import assert_same_run, checkpoints, column, manyheads, read_metrics, read_tensors, tiny, train_all
+from support import (
+    ROOT,
+    assert_same_run,
+    checkpoints,
+    column,
+    manyheads,
+    read_metrics,
+    read_tensors,
+    tiny,
+    tiny_arguments,
+    train_all,
+)
 
-from manyheads.configs import UserError, load_config
+from manyheads.configs import Diverged, UserError, load_config
 from manyheads.data import describe
 from manyheads.train import train
 from manyheads.train.inspection import batch_text
@@ -189,7 +200,8 @@ def test_a_run_lengthened_before_its_decay_is_the_longer_run(dataset, tmp_path):
 
 def test_a_finished_run_can_be_lengthened_and_keeps_its_model(dataset, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
-    assert train(tiny(dataset, run, "train.steps=40", "checkpoint.keep=1"))["step"] == 40
+    for stop in 15, 40, 40:
+        assert train(tiny(dataset, run, "train.steps=40", "checkpoint.keep=1", f"train.stop_at={stop}"))["step"] == stop
     assert read_metrics(run)[:10] == read_metrics(unbroken)
     assert [folder.name[-2:] for folder in checkpoints(run)] == ["06", "10", "24", "40"]
 
@@ -227,6 +239,25 @@ def test_a_branch_that_cannot_work_is_refused(dataset, unbroken, tmp_path, chang
         train(tiny(dataset, tmp_path, "train.steps=20", f"run.branch_from={unbroken}", change))
 
 
+def test_a_branch_takes_over_skipped_batches_and_the_position_table_and_resumes(dataset, tmp_path):
+    learned = "model.position=learned"
+    train(tiny(dataset, tmp_path / "parent", learned, "data.skip_batches=3", "train.stop_at=4"))
+    for stop in 6, 10:
+        keys = learned, "data.seq_len=8", f"run.branch_from={tmp_path / 'parent'}", f"train.stop_at={stop}"
+        assert train(tiny(dataset, tmp_path / "branch", *keys))["step"] == stop
+
+
+def test_a_moved_runs_configs_name_it_even_without_its_marker(run):
+    (run / "run.json").unlink()
+    for path in run, run / "config.yaml", checkpoints(run)[0] / "config.yaml":
+        assert load_config(path).run.dir == str(run)
+
+
+def test_a_run_that_blows_up_near_its_end_has_not_finished(dataset, tmp_path):
+    with pytest.raises(Diverged, match="lower learning rate"):
+        train(tiny(dataset, tmp_path, "optim.lr=1e6"))
+
+
 def test_a_step_with_non_finite_gradients_is_skipped_and_counted(dataset, tmp_path, capsys):
     faulty = "model.mixer=mylab:Faulty", "model.mixer_options={fault: nan, after: 3, times: 1}"
     result = train(tiny(dataset, tmp_path, *faulty, "checkpoint.every=1", "checkpoint.keep=9", "train.precision=bf16"))
@@ -245,11 +276,9 @@ def test_fp16_lowers_its_loss_scale_until_the_gradients_fit(dataset, tmp_path):
 
 @pytest.mark.slow
 def test_a_diverged_run_stops_and_its_advice_works(dataset, tmp_path):
-    from support import tiny_arguments
-
     faulty = "model.mixer=mylab:Faulty", "model.mixer_options={fault: nan, after: 13}"
     keys = "train.steps=20", "train.patience=5", "checkpoint.every=2", "checkpoint.keep=1", "optim.decay_steps=0"
-    folder = __file__.rpartition("/train/")[0]
+    folder = ROOT / "tests"
     error = manyheads(
         "train", *tiny_arguments(dataset, tmp_path / "a run", *faulty, *keys), status=3, cwd=folder
     ).stderr
