@@ -2,7 +2,7 @@
 
     python benchmarks/training.py DATASET [--only speed|loss] [--plot FILE.png] [KEY=VALUE ...]
 
-Both sides get the same shape, batches, precision and cores, each run in a process of its own. Times are those
+Both sides get the same shape, rows, precision and cores, each run in a process of its own. Times are those
 of the training steps. The first step, which holds the compilation, and the start-up before it are shown apart.
 """
 
@@ -117,11 +117,11 @@ if __name__ == "__main__":
     parser.add_argument("overrides", nargs="*", help="for both sides, such as another shape")
     parser.add_argument("--only", choices=["speed", "loss"])
     parser.add_argument("--speed-batch", type=int, default=32)
-    parser.add_argument("--speed-steps", type=int, default=16)
+    parser.add_argument("--speed-steps", type=int, default=12)
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[8, 32], help="to try for Trainer")
     parser.add_argument("--loss-batch", type=int, default=8)
-    parser.add_argument("--loss-steps", type=int, default=400, help="of Trainer's runs")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3], help="to try for Trainer")
+    parser.add_argument("--loss-steps", type=int, default=300, help="of Trainer's runs")
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3], help="to try for Trainer")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_intermixed_args()
     common = [*SHAPE, f"data.path={options.dataset}", *options.overrides]

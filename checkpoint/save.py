@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
@@ -68,7 +69,9 @@ class Saver:
 
     def _allocate(self) -> Boxes:
         values = [box.values for boxes in self._boxes.values() for box in boxes]
-        buffer = torch.zeros(sum(tensor.numel() for tensor in values))
+        # Filled by NumPy: a torch kernel would start a second OpenMP team on this thread, and once there are more
+        # such threads than cores, all of them sleep between kernels, which can halve the speed of a CPU run.
+        buffer = torch.from_numpy(np.full(sum(tensor.numel() for tensor in values), 0, np.float32))
         if self._mesh.device.type == "cuda" and len(buffer):
             # Pinned in place, as torch's own pinned memory is rounded up to a power of two.
             torch.cuda.set_device(self._mesh.device)

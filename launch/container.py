@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..configs import UserError
+from ..configs.fields import user_path
 from ..configs.slurm import SlurmConfig
 
 
@@ -12,7 +13,7 @@ def rank_command(slurm: SlurmConfig, paths: Iterable[str | Path | None]) -> tupl
     """Options for srun, and the words that start Python. A container sees `paths` where the host does."""
     if not (image := slurm.container):
         return [], [slurm.python or sys.executable]
-    local = [Path(path).expanduser().absolute() for path in (Path.cwd(), *paths) if path and "://" not in str(path)]
+    local = [user_path(path).absolute() for path in (Path.cwd(), *paths) if path and "://" not in str(path)]
     for path in local:
         if set(",:") & set(str(path)):
             raise UserError(f"slurm.container cannot mount {path}, as its name has a comma or a colon; rename it")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..configs import Failure, UserError, load_config
+from ..configs.fields import user_path
 from ..configs.load import RUN_MARKER
 from ..train import lease, rundir
 from ..train.inspection import last_row
@@ -21,7 +22,7 @@ def run_status(paths: Sequence[str | Path] = ()) -> list[dict[str, Any]]:
     """Each path is a run or a folder of runs; by default `runs`."""
     runs = []
     for path in paths or ["runs"]:
-        if not (found := sorted(_find_runs(Path(path).expanduser()))) and paths:
+        if not (found := sorted(_find_runs(user_path(path)))) and paths:
             raise UserError(f"{path} is not a run directory, and has none in it")
         runs += found
     events = {run: history.read(run) for run in runs}

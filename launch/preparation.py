@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import data
 from ..configs import load_config
+from ..configs.fields import user_path
 from . import history, slurm
 from .freeze import freeze
 from .script import batch_script, command_line, interpreter, output_path
@@ -22,7 +23,7 @@ def submit_preparation(
 
     Scripts and logs go to a folder beside the dataset, whose own bytes do not depend on how it was made.
     """
-    out = Path(out).expanduser().absolute()
+    out = user_path(out).absolute()
     folder = out.with_name(f"{out.name}.jobs")
     config = load_config("decoder", [f"slurm.nodes={_MOST_TASKS}", *overrides]).replace({"run.dir": str(folder)})
     request, logs = config.slurm, output_path(folder)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..configs import Config, Failure, UserError, load_config
+from ..configs.fields import user_path
 from ..train import demo
 from . import history, slurm
 from .overview import run_status
@@ -85,7 +86,7 @@ def _configs(overrides: Sequence[str]) -> tuple[Config, Config]:
         *("slurm.time=20", "slurm.warning_seconds=60", "slurm.restarts=1"),
     ]
     config = load_config("decoder", [*defaults, *overrides])
-    folder = Path(config.run.dir).expanduser().absolute()
+    folder = user_path(config.run.dir).absolute()
     if (folder / "many").exists():
         raise UserError(f"run.dir={folder} holds an earlier self-test; remove it, or choose another")
 

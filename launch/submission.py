@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..configs import Config, UserError
+from ..configs.fields import user_path
 from ..configs.layout import check_layout
 from ..configs.load import SITE_VARIABLE
 from ..train import lease, preflight, rundir
@@ -56,7 +57,7 @@ def job_script(config: Config) -> str:
     if config.data.sources:
         config = _check(config)
     else:
-        config = config.replace({"run.dir": str(Path(config.run.dir).expanduser().absolute())})
+        config = config.replace({"run.dir": str(user_path(config.run.dir).absolute())})
         _check_request(config)
     return _script(config, copy_path(config))
 
@@ -108,8 +109,8 @@ def _check(config: Config) -> Config:
     _check_request(config)
     config, _ = preflight.check_training(config)
     output_path(Path(config.run.dir))
-    if (image := config.slurm.container) and Path(image).expanduser().exists():
-        config = config.replace({"slurm.container": str(Path(image).expanduser().absolute())})
+    if (image := config.slurm.container) and user_path(image).exists():
+        config = config.replace({"slurm.container": str(user_path(image).absolute())})
     rank_command(config.slurm, [config.run.dir, *config.data.sources])
     return config
 

@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from .. import data
+from ..data.manifest import MANIFEST
 
 NAME = "python-stdlib"
 
@@ -20,7 +21,9 @@ def stdlib_dataset() -> Path:
     # Under torchrun every rank gets here.
     with out.with_name(f".{out.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        data.prepare(_sources(), out, vocab_size=2048)
+        # Once made it stays, so that an update of Python does not change the data under a run.
+        if not (out / MANIFEST).exists():
+            data.prepare(_sources(), out, vocab_size=2048)
     return out
 
 

@@ -7,7 +7,6 @@ that leaves no note (it is frozen, or its node is gone), or else one that is not
 import json
 import os
 import shutil
-import socket
 import sys
 import threading
 import time
@@ -20,7 +19,7 @@ from typing import Any
 import torch
 
 from ..configs import Failure
-from ..parallel.job import abort
+from ..parallel.job import abort, host
 from ..parallel.mesh import Mesh
 
 _GRACE_SECONDS = 5
@@ -30,7 +29,7 @@ _COMMUNICATION = (f"torch{os.sep}distributed", f"deepspeed{os.sep}comm", "wait_t
 @contextmanager
 def watch(run: Path, mesh: Mesh, timeout: float) -> Iterator[Callable[[], None]]:
     """Gives the function to call whenever there is progress."""
-    notes, hosts = run / "logs" / "hang", mesh.gather(socket.gethostname())
+    notes, hosts = run / "logs" / "hang", mesh.gather(host())
     if mesh.rank == 0:
         shutil.rmtree(notes, ignore_errors=True)
     last, done, main = time.monotonic(), threading.Event(), threading.get_ident()
