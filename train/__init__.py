@@ -17,9 +17,9 @@ def train(config: Config) -> dict[str, Any]:
     """
     with stop_requests() as stop:
         config, corpus = preflight.check_training(config)
-        from .session import run_session
+        from .lifecycle import carry_on
 
-        return run_session(config, corpus, stop)
+        return carry_on(config, corpus, stop)
 
 
 def evaluate(model: str | Path, overrides: Overrides = (), trust_code: bool = False) -> dict[str, Any]:

@@ -36,7 +36,7 @@ log = logging.getLogger("manyheads")
 _SMALL_DATASET = 100_000_000
 
 
-def run_session(config: Config, corpus: Corpus, stop: threading.Event) -> dict[str, Any]:
+def carry_on(config: Config, corpus: Corpus, stop: threading.Event) -> dict[str, Any]:
     run, parameters = Path(config.run.dir), Network(config.model).parameter_count()
     with open_machine(config) as machine, ExitStack() as stack:
         mesh = machine.mesh
