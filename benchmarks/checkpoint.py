@@ -89,6 +89,7 @@ def age(run: Path, step: int) -> None:
     manifest = store.read_manifest(old)
     row = json.dumps({"step": 1, "tokens": 1, "loss": 1 / 3, "grad_norm": 1 / 3, "lr": 1 / 3, "seconds": 1 / 3}) + "\n"
     size = (run / "metrics.jsonl").write_text(row * step)
+    store.sync(run / "metrics.jsonl")
     state = {**manifest.state, "step": step, "log_sizes": {"metrics.jsonl": size}}
     old.rename(store.partial(store.folder_for(run, step)))
     store.commit(store.folder_for(run, step), manifest.model_copy(update={"step": step, "state": state}))
@@ -115,7 +116,10 @@ if __name__ == "__main__":
         run = Path(folder, "run")
         keys = [*KEYS, f"data.path={options.dataset}", f"run.dir={run}", *options.overrides]
         pauses(load_config("gpt2", keys))
-        for step in 10, 1_000_000:
+        starts: dict[int, list[float]] = {10: [], 1_000_000: []}
+        for step in list(starts) * 5:
             age(run, step)
-            seconds = min(time_to_first_step(["gpt2", *keys]) for _ in range(2))
-            print(f"from the command to the end of step {step + 1:,}: {seconds:.2f} s")
+            starts[step].append(time_to_first_step(["gpt2", *keys]))
+        for step, seconds in starts.items():
+            spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
+            print(f"from the command to the end of step {step + 1:,}: {statistics.median(seconds):.2f} s ({spread})")
