@@ -1,9 +1,11 @@
 """Which plug-ins a checkpoint may name. Its config is data: it never imports code on its own say-so."""
 
 import hashlib
+import importlib.util
 import json
 import os
 from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from ..configs import ModelConfig, UserError
@@ -12,6 +14,11 @@ from ..configs.fields import is_plugin
 
 def plugins(model: ModelConfig) -> dict[str, str]:
     return {part: getattr(model, part) for part in ("mixer", "ffn") if is_plugin(getattr(model, part))}
+
+
+def find_module(name: str) -> ModuleSpec | None:
+    """Where a module is, on the path or in the working folder, without running it."""
+    return importlib.util.find_spec(name) or PathFinder.find_spec(name, [str(Path.cwd())])
 
 
 def remember_plugins(model: ModelConfig) -> None:

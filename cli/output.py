@@ -1,18 +1,18 @@
 """Results on standard output: a two-column table for people, or one JSON object."""
 
-import json
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
+
+from ..configs.jsontext import to_json
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
 def emit(result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(_finite(result)))
+        print(to_json(result))
         return
     rows = list(_rows(result, ""))
     width = max((len(name) for name, _ in rows), default=0)
@@ -27,15 +27,6 @@ def print_table(rows: Iterable[Mapping[str, Any]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _rows(result: Mapping[str, Any], indent: str) -> Iterator[tuple[str, str]]:

@@ -127,6 +127,10 @@ class TrainConfig(Section):
     patience: Count = 50
     """Stop as diverged after this many bad steps in a row. 0 never stops."""
 
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_at or self.steps)
+
 
 class OptimConfig(Section):
     name: Annotated[Literal["muon", "adamw"], AnyCase] = "muon"

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..configs import Config, Diverged, Failure, Interrupted
 from ..configs.layout import check_layout
+from ..data.workers import count_workers
 from ..parallel.job import JOB_FOLDER, first_failure
 from ..train import preflight
 from ..train.signals import signals_held, stop_requests
@@ -72,7 +73,7 @@ def run_ranks(
 
 
 def _environment(folder: Path, rank: int, ranks: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = count_workers(None)
     numbers = {
         "RANK": rank,
         "LOCAL_RANK": rank,

@@ -129,9 +129,7 @@ def _check_request(config: Config) -> None:
 
 
 def _is_done(config: Config) -> bool:
-    return history.saved_step(Path(config.run.dir)) >= min(
-        config.train.steps, config.train.stop_at or config.train.steps
-    )
+    return history.saved_step(Path(config.run.dir)) >= config.train.last_step
 
 
 def _script(config: Config, code: Path) -> str:

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..configs import Config, Diverged, Failure, Interrupted, UserError, load_config
+from ..configs.fields import user_path
 from ..configs.load import SITE_VARIABLE
 from ..configs.slurm import parse_time
 from ..train import preflight
@@ -166,7 +167,7 @@ class _Supervisor:
 
 def _frozen(name: str, overrides: Sequence[str], job: str) -> tuple[Config, Path]:
     """The config and code that this job is bound to. Under a script of the user's own, its first start fixes them."""
-    run = Path(os.environ.pop(_CONTINUES, "") or load_config(name, overrides).run.dir).expanduser().absolute()
+    run = user_path(os.environ.pop(_CONTINUES, "") or load_config(name, overrides).run.dir).absolute()
     if earlier := [event for event in history.read(run) if event["job"] == job and "code" in event]:
         os.environ[SITE_VARIABLE] = ""
         return load_config(run / "config.yaml", {"train.stop_at": earlier[-1]["stop_at"]}), Path(earlier[-1]["code"])

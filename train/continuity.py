@@ -1,6 +1,5 @@
 """Which changes of config leave a run the same run, and which a branch can make."""
 
-import json
 import shlex
 from pathlib import Path
 from typing import Any
@@ -54,7 +53,7 @@ def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
         if key not in free and key.split(".")[0] not in _FREE_SECTIONS
     }
     lines = [_describe(key, *values) for key, values in changes.items()]
-    if saved.state["data"] != json.loads(json.dumps(corpus.identity)):
+    if saved.state["data"] != corpus.identity:
         key, was, now = ("data.mix", before.data.sources, config.data.sources)
         if before.data.path and config.data.path:
             key, was, now = "data.path", before.data.path, config.data.path

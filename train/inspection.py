@@ -67,7 +67,7 @@ def batch_text(run: Path, step: int) -> list[str]:
     if saved := list(store.readable_checkpoints(run).values()):
         config, corpus = preflight.open_data(config_from_dict(saved[-1].config))
         state = RunState.model_validate(saved[-1].state)
-        if state.data != json.loads(json.dumps(corpus.identity)):
+        if state.data != corpus.identity:
             raise UserError(f"the data at {', '.join(config.data.sources)} are not what {run} was trained on")
     else:
         config, corpus = preflight.open_data(load_config(run / "config.yaml"))

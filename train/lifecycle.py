@@ -18,7 +18,7 @@ from ..model import Batch, Network
 from . import continuity, lease, rundir
 from .checkpoints import Checkpoints
 from .evaluation import score
-from .loop import last_step, loop
+from .loop import loop
 from .machine import Machine, open_machine
 from .metrics import Metrics
 from .progress import Progress
@@ -47,7 +47,7 @@ def carry_on(config: Config, corpus: Corpus, stop: threading.Event) -> dict[str,
         if start.resumed and start.checkpoint:
             # Another job may have saved since this one was checked.
             config = continuity.as_rerun(config, corpus, start.checkpoint[1])
-        if state.step < last_step(config):
+        if state.step < config.train.last_step:
             mesh.on_first(lambda: _verify_small_datasets(corpus))
             with _quiet_if_stopped_early(state, stop):
                 _train(config, corpus, machine, start, parameters, stop, beat)
@@ -83,7 +83,7 @@ def _train(
             store.remove_partials(run)
             remember_plugins(config.model)
             metrics = stack.enter_context(closing(Metrics(run, state.log_sizes)))
-            progress = stack.enter_context(closing(Progress(run, last_step(config), config.log.seconds)))
+            progress = stack.enter_context(closing(Progress(run, config.train.last_step, config.log.seconds)))
             _announce(config, machine, start, parameters)
             record_versions(run, config.model, state.step)
 
@@ -93,7 +93,7 @@ def _train(
         def fetch(step: int) -> Batch:
             return task.batch(batches.rows(state.batch_index(step), rows), layout.micro_batch * layout.micro_batches)
 
-        stream = stack.enter_context(prefetch(fetch, range(state.step + 1, last_step(config) + 1)))
+        stream = stack.enter_context(prefetch(fetch, range(state.step + 1, config.train.last_step + 1)))
         trainer = Trainer(config, machine, task, fresh=start.checkpoint is None)
         beat()
         if start.checkpoint:

@@ -15,10 +15,6 @@ from .state import RunState
 from .trainer import Trainer
 
 
-def last_step(config: Config) -> int:
-    return min(config.train.steps, config.train.stop_at or config.train.steps)
-
-
 def loop(
     config: Config,
     state: RunState,
@@ -31,7 +27,7 @@ def loop(
     beat: Callable[[], None],
 ) -> str:
     """Advance `state`, and say how that ended: finished, stopped, interrupted or diverged."""
-    last, patience = last_step(config), config.train.patience
+    last, patience = config.train.last_step, config.train.patience
     for step in range(state.step + 1, last + 1):
         started = time.perf_counter()
         outcome = trainer.step(step, next(batches), learning_rate(config, step))

@@ -1,7 +1,5 @@
 """metrics.jsonl and TensorBoard, with each step in them once however often the run resumes."""
 
-import json
-import math
 import os
 import time
 from collections.abc import Mapping
@@ -12,6 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event  # pyright: ignore[reportAt
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ..checkpoint.store import sync
+from ..configs.jsontext import to_json
 
 
 class Metrics:
@@ -32,10 +31,7 @@ class Metrics:
 
     def write(self, row: Mapping[str, Any], extra: Mapping[str, Any]) -> None:
         """`extra` goes only to TensorBoard."""
-        finite = {
-            name: value if not isinstance(value, float) or math.isfinite(value) else None for name, value in row.items()
-        }
-        line = json.dumps(finite).encode() + b"\n"
+        line = to_json(row).encode() + b"\n"
         if self._row_file.write(line) != len(line):
             raise OSError(f"no space left on the device for {self._rows}")
         event = Event(step=row["step"])

@@ -1,7 +1,5 @@
 """Everything that can be checked before torch is imported, a rank is started or a job is queued."""
 
-import importlib.machinery
-import importlib.util
 import os
 from pathlib import Path
 
@@ -88,6 +86,5 @@ def _check_plugins(config: Config) -> None:
     """Without importing them, which would import torch."""
     for part, name in trust.plugins(config.model).items():
         package = name.partition(":")[0].partition(".")[0]
-        here = importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())])
-        if not (here or importlib.util.find_spec(package)):
+        if not trust.find_module(package):
             raise UserError(f"model.{part}={name}: there is no module {package}; install it, or put it on PYTHONPATH")

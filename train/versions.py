@@ -2,9 +2,7 @@
 
 import ast
 import hashlib
-import importlib.machinery
 import importlib.metadata
-import importlib.util
 import logging
 import os
 import platform
@@ -12,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..checkpoint.trust import plugins
+from ..checkpoint.trust import find_module, plugins
 from ..configs import ModelConfig
 from ..configs.load import RUN_MARKER
 from . import rundir
@@ -78,7 +76,7 @@ def is_installed(path: Path) -> bool:
 
 
 def _files(module: str) -> Iterator[tuple[str, Path]]:
-    spec = importlib.util.find_spec(module) or importlib.machinery.PathFinder.find_spec(module, [str(Path.cwd())])
+    spec = find_module(module)
     if spec and spec.origin and spec.has_location and not spec.submodule_search_locations:
         yield Path(spec.origin).name, Path(spec.origin)
     for root in (spec and spec.submodule_search_locations) or ():
