@@ -7,7 +7,7 @@ import traceback
 import typer
 
 from ..configs import Failure
-from ..parallel.job import abort, find_job, host
+from ..parallel.job import abort, find_job, host, leave
 from .generate import generate
 from .inspect import inspect
 from .prepare import prepare
@@ -44,6 +44,10 @@ def _log_to_stderr() -> None:
 def main() -> None:
     try:
         app(prog_name="manyheads")
+    except SystemExit as end:
+        if not end.code and "torch.distributed" in sys.modules:
+            leave()
+        raise
     except OSError as error:
         _exit(Failure(error))
     except Failure as failure:

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import train as training
 from ..configs import Failure, config_from_dict
-from ..parallel.job import JOB_FOLDER, abort
+from ..parallel.job import JOB_FOLDER, abort, leave
 
 
 def train(config: dict[str, Any]) -> dict[str, Any]:
@@ -34,6 +34,7 @@ def _main() -> None:
         abort(Failure(f"rank {rank} failed:\n{traceback.format_exc().rstrip()}"))
     if rank == "0":
         (folder / "result.json").write_text(json.dumps(result))
+    leave()
 
 
 def _die_with_launcher() -> None:

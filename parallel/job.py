@@ -1,5 +1,6 @@
-"""This process as a rank of a job: which one it is, where the ranks meet, and how it reports a failure."""
+"""This process as a rank of a job: which one it is, where the ranks meet, and how it ends."""
 
+import atexit
 import itertools
 import json
 import os
@@ -105,6 +106,17 @@ def abort(failure: Failure) -> NoReturn:
             print(failure if isinstance(failure, Interrupted) else f"error: {failure}", file=sys.stderr)
         sys.stderr.flush()
     os._exit(failure.status)
+
+
+def leave() -> NoReturn:
+    """End this process successfully, after its exit handlers but without tearing the interpreter down.
+
+    A thread of gloo's that still wants the GIL during that teardown aborts the process, and so fails a finished job.
+    """
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def first_failure(folder: Path) -> Failure | None:

@@ -1,8 +1,12 @@
 """Functions that look inside a trainer. Ranks import them by name, so they cannot live in a test module."""
 
+import atexit
 import gc
+import os
+import sys
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -182,3 +186,14 @@ def weights_kept_for_backward(config):
         trainer.step(1, batch(0), 0.01)
         trainer.zero.close()
         return alive[0], len(storages)
+
+
+class _AbortsWhenFreed:
+    def __del__(self, abort=os.abort):
+        abort()
+
+
+def finish_before_a_fatal_teardown(marker):
+    sys.freed_at_teardown = _AbortsWhenFreed()
+    atexit.register(Path(marker).touch)
+    return "done"

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import probes
 import psutil
 import pytest
 from support import (
@@ -17,6 +18,7 @@ from support import (
     checkpoints,
     column,
     need_devices,
+    on_ranks,
     read_metrics,
     tiny,
     tiny_arguments,
@@ -100,6 +102,11 @@ def test_a_rank_that_hangs_is_named_by_the_time_out(dataset, tmp_path):
         last_line = process.communicate(timeout=120)[1].splitlines()[-1]
     assert process.returncode == 1
     assert "rank 1 on" in last_line and "mylab.py" in last_line and last_line.count("rank ") == 1, last_line
+
+
+def test_finished_ranks_run_their_exit_handlers_and_cannot_fail_in_teardown(tmp_path):
+    assert on_ranks(2, probes.finish_before_a_fatal_teardown, str(tmp_path / "handled")) == "done"
+    assert (tmp_path / "handled").exists()
 
 
 def test_ranks_die_with_their_launcher(dataset, tmp_path):
