@@ -3,11 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .batches import UNSCORED, Batches, Rows, Validation
+from .batches import Batches
 from .corpus import Corpus, open_corpus
 from .dataset import Dataset, describe, dump, is_dataset
 from .prefetching import prefetch
+from .rows import UNSCORED, Rows
 from .tokenizer import Tokenizer, load_tokenizer
+from .validation import Validation
 
 if TYPE_CHECKING:
     from .plan import plan_parts, prepare_tokenizer

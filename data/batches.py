@@ -1,70 +1,71 @@
-"""From a step to its rows of tokens, for training and for validation."""
+"""From a step to its rows of tokens."""
 
 from collections import defaultdict
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
+from ..configs import UserError
 from .corpus import Corpus
-from .dataset import Dataset
-from .order import Cursor, Mixture
-
-UNSCORED = -100
-
-
-class Rows(NamedTuple):
-    """Two int64 arrays of shape (rows, seq_len). Each input is the token that comes before its target."""
-
-    inputs: np.ndarray
-    targets: np.ndarray
+from .order import Cursor, Mixture, Streams
+from .rows import Rows, fill_text
 
 
 class Batches:
-    """The training batches of a run. Every target is scored.
+    """The training batches of a run.
 
+    With `streams`, each row of a batch continues the text of that row in the batch before.
     `origin` is a `position` of another run, from which each dataset continues.
     """
 
     def __init__(
-        self, corpus: Corpus, *, seq_len: int, batch: int, seed: int, origin: dict[str, Any] | None = None
+        self,
+        corpus: Corpus,
+        *,
+        seq_len: int,
+        batch: int,
+        seed: int,
+        origin: dict[str, Any] | None = None,
+        streams: bool = False,
     ) -> None:
         self._corpus, self._seq_len, self._batch = corpus, seq_len, batch
         self._inherited = origin["sources"] if origin else {}
         by_fingerprint = {dataset.fingerprint: dataset for dataset in corpus.datasets}
         self._datasets = [by_fingerprint[fingerprint] for fingerprint in corpus.identity]
-        self._cursors = [
-            Cursor(**self._inherited[dataset.fingerprint]).branch(seq_len, seed)
-            if dataset.fingerprint in self._inherited
-            else Cursor.start(dataset.tokens, seq_len, seed)
-            for dataset in self._datasets
-        ]
         self._mixture = Mixture(list(corpus.identity.values()))
         self._dealt = origin["dealt"] if origin and origin["mix"] == corpus.identity else 0
+        saved = [(dataset.tokens, self._inherited.get(dataset.fingerprint, {})) for dataset in self._datasets]
+        if streams:
+            counts = self._share_streams()
+            # Whole weights that add up to the batch deal every batch alike.
+            self._mixture, self._dealt = Mixture(counts), self._dealt // batch * batch
+            self._cursors = [
+                Streams.resume(state, size, seq_len, seed, count)
+                for (size, state), count in zip(saved, counts, strict=True)
+            ]
+        else:
+            self._cursors = [Cursor.resume(state, size, seq_len, seed) for size, state in saved]
         self._dealt_to = self._mixture.counts(self._dealt)
+
+    def _share_streams(self) -> list[int]:
+        counts = self._mixture.counts(self._batch)
+        if 0 in counts:
+            raise UserError(
+                f"a model with memory keeps each of its train.batch={self._batch} rows on one dataset, which leaves "
+                f"none for {self._datasets[counts.index(0)].path}; raise train.batch, or its weight in data.mix"
+            )
+        return counts
 
     def rows(self, index: int, rows: range) -> Rows:
         """The given rows of global batch number `index`, counted from 0."""
         first = self._dealt + index * self._batch
-        # Keyed by source and by the lengths of a row's ranges, which differ only where an epoch ends.
-        groups: dict[tuple[int, ...], tuple[list[int], list[tuple[int, int]]]] = defaultdict(lambda: ([], []))
+        drawn: dict[int, dict[int, int]] = defaultdict(dict)  # By source and place, the source's row.
         for place, row in enumerate(rows):
             source, before = self._mixture.locate(first + row)
-            ranges = self._cursors[source].ranges(before - self._dealt_to[source])
-            places, reads = groups[source, *[length for _, length in ranges]]
-            places.append(place)
-            reads += [(start - 1, length + 1) for start, length in ranges]
-
-        inputs, targets = np.empty((2, len(rows), self._seq_len), np.int64)
-        for (source, *lengths), (places, reads) in groups.items():
-            tokens = self._datasets[source].splits["train"].read(reads).reshape(len(places), -1)
-            column = 0
-            for number, length in enumerate(lengths):
-                piece = tokens[:, column + number : column + number + length + 1]
-                inputs[places, column : column + length] = piece[:, :-1]
-                targets[places, column : column + length] = piece[:, 1:]
-                column += length
-        return Rows(inputs, targets)
+            drawn[source][place] = before - self._dealt_to[source]
+        result = Rows.blank(len(rows), self._corpus.eos_id, self._seq_len)
+        for source, numbers in drawn.items():
+            cursor, tokens = self._cursors[source], self._datasets[source].splits["train"]
+            fill_text(result, tokens, {place: cursor.ranges(number) for place, number in numbers.items()})
+        return result
 
     def position(self, index: int) -> dict[str, Any]:
         """Where every source stands after `index` batches, as JSON."""
@@ -80,45 +81,4 @@ class Batches:
         """The tokens and epochs drawn from each dataset after `index` batches, the origin's included."""
         sources = self.position(index)["sources"]
         drawn = [(d, sources.get(d.fingerprint, {"tokens": 0})["tokens"]) for d in self._corpus.datasets]
-        return {d.path: {"tokens": tokens, "epochs": tokens / d.tokens} for d, tokens in drawn}
-
-
-class Validation:
-    """A dataset's validation split, as rows. Under `limit_tokens` they are spread evenly over the split."""
-
-    def __init__(self, dataset: Dataset, *, seq_len: int, limit_tokens: int | None = None) -> None:
-        self._dataset, self._seq_len = dataset, seq_len
-        self._split = dataset.splits["valid"]
-        self.tokens = len(self._split) if limit_tokens is None else min(len(self._split), limit_tokens)
-
-    def __len__(self) -> int:
-        return -(-self.tokens // self._seq_len)
-
-    def rows(self, rows: range) -> Rows:
-        """Rows past the last are unscored, like the last row's tail."""
-        width, count = self._seq_len, len(self)
-        available = -(-len(self._split) // width)
-        reads = {
-            place: (row * available // count * width - 1, min(width, self.tokens - row * width) + 1)
-            for place, row in enumerate(rows)
-            if row < count
-        }
-        tokens, at = self._split.read(reads.values()), 0
-        inputs = np.full((len(rows), width), self._dataset.manifest.vocabulary.eos_id, np.int64)
-        targets = np.full((len(rows), width), UNSCORED, np.int64)
-        for place, (_, length) in reads.items():
-            inputs[place, : length - 1] = tokens[at : at + length - 1]
-            targets[place, : length - 1] = tokens[at + 1 : at + length]
-            at += length
-        return Rows(inputs, targets)
-
-    @cached_property
-    def bytes(self) -> int | None:
-        """UTF-8 bytes of the text that the scored tokens stand for, if that is known."""
-        whole = self._dataset.manifest.splits["valid"].bytes
-        if whole is None or self.tokens == len(self._split):
-            return whole
-        count_bytes = self._dataset.tokenizer.count_bytes
-        starts = range(0, len(self), 256)
-        rows = (row for start in starts for row in self.rows(range(start, start + 256)).targets)
-        return sum(count_bytes(row[row != UNSCORED]) for row in rows)
+        return {d.path: {"tokens": tokens, "epochs": tokens / max(d.tokens, 1)} for d, tokens in drawn}

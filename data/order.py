@@ -1,7 +1,7 @@
 """Which tokens make row number n of a run. This is arithmetic only: nothing here reads a file.
 
 An epoch turns the dataset, as a ring, by a keyed amount and cuts it into rows. The rows form equal
-stripes, each a stream that is walked from its start. A pass takes the next row of every stripe, in an
+stripes, each of which is walked from its start. A pass takes the next row of every stripe, in an
 order keyed by the seed, the epoch and the pass. So any batch is an even sample of the whole dataset,
 and what has been used is always the front of each stripe, whatever the sequence length.
 """
@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,13 @@ class Cursor(NamedTuple):
     tokens: int  # Drawn so far. Unlike `offset`, it leaves out what a branch passed over.
 
     @staticmethod
-    def start(size: int, seq_len: int, seed: int) -> "Cursor":
-        return Cursor(size, seq_len, seed, epoch=0, turn=_turn(seed, 0, size), offset=0, tokens=0)
+    def resume(saved: dict[str, Any], size: int, seq_len: int, seed: int) -> "Cursor":
+        """`saved` is where an earlier run stood, or empty. After `Streams`, a new epoch begins."""
+        if "offset" in saved:
+            return Cursor(**saved).branch(seq_len, seed)
+        tokens = saved.get("tokens", 0)
+        epoch = -(-tokens // size)
+        return Cursor(size, seq_len, seed, epoch, _turn(seed, epoch, size), offset=0, tokens=tokens)
 
     def ranges(self, row: int) -> list[tuple[int, int]]:
         """The targets of the `row`th row from here, as starts and lengths: several if an epoch ends in it."""
@@ -75,6 +80,29 @@ class Cursor(NamedTuple):
 
     def _turn(self, later: int) -> int:
         return _turn(self.seed, self.epoch + later, self.size) if later else self.turn
+
+
+class Streams(NamedTuple):
+    """A walk for models with memory: streams, evenly spaced on the ring, that each read straight on for ever."""
+
+    size: int
+    seq_len: int
+    streams: int
+    head: int  # The next token of the first stream.
+    tokens: int
+
+    @staticmethod
+    def resume(saved: dict[str, Any], size: int, seq_len: int, seed: int, streams: int) -> "Streams":
+        tokens = saved.get("tokens", 0)
+        return Streams(size, seq_len, streams, saved.get("head", _turn(seed, tokens, size)), tokens)
+
+    def ranges(self, row: int) -> list[tuple[int, int]]:
+        segment, stream = divmod(row, self.streams)
+        return [(self.head + stream * self.size // self.streams + segment * self.seq_len, self.seq_len)]
+
+    def advance(self, rows: int) -> "Streams":
+        drawn = rows * self.seq_len
+        return self._replace(head=(self.head + drawn // self.streams) % self.size, tokens=self.tokens + drawn)
 
 
 @lru_cache(maxsize=1024)

@@ -46,14 +46,14 @@ def test_a_batch_is_the_same_for_any_number_of_ranks(counting, size, seq_len, ba
 
     whole, parts = rows(range(batch)), [rows(share) for share in shares(batch, ranks)]
     assert whole.inputs.shape == (batch, seq_len) and whole.inputs.dtype == whole.targets.dtype == np.int64
-    assert np.array_equal(whole, np.concatenate(parts, axis=1))
+    assert np.array_equal(whole[:2], np.concatenate([part[:2] for part in parts], axis=1))
 
 
 @properties
 @given(sizes, st.integers(1, 70), st.integers(0, 1000))
 def test_each_input_is_the_token_before_its_target(counting, size, seq_len, step):
     batches = Batches(open_corpus({counting(size, shard_tokens=500): 1}), seq_len=seq_len, batch=8, seed=0)
-    inputs, targets = batches.rows(step, range(8))
+    inputs, targets = batches.rows(step, range(8))[:2]
     assert np.array_equal(inputs % size + 1, targets)
 
 
@@ -190,7 +190,7 @@ def test_a_branch_to_longer_sequences_passes_over_little(counting):
 def test_validation_scores_each_token_once(counting, size, seq_len, ranks, limit):
     [dataset] = open_corpus({counting(10, valid=size, shard_tokens=500): 1}).datasets
     validation = Validation(dataset, seq_len=seq_len, limit_tokens=limit)
-    inputs, targets = np.concatenate([validation.rows(s) for s in shares(len(validation) + 2, ranks)], axis=1)
+    inputs, targets = np.concatenate([validation.rows(s)[:2] for s in shares(len(validation) + 2, ranks)], axis=1)
     scored = targets[targets != UNSCORED]
     assert len(scored) == len(set(scored)) == min(size, limit or size)
     assert np.array_equal(inputs[targets != UNSCORED] % size + 1, scored)

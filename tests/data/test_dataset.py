@@ -28,7 +28,7 @@ def folder(counting, tmp_path):
 def epoch(folder):
     """Rows until the whole dataset has been drawn."""
     batches = Batches(open_corpus({str(folder): 1}), seq_len=10, batch=1, seed=0)
-    return (batches.rows(step, range(1)) for step in range(300))
+    return (batches.rows(step, range(1))[:2] for step in range(300))
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)

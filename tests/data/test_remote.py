@@ -77,7 +77,7 @@ def run(tmp_path):
         corpus = open_corpus({str(path): 1}, cache_dir=str(tmp_path / "cache"), cache_gib=cache_gib)
         batches = Batches(corpus, seq_len=seq_len, batch=16, seed=0)
         valid = Validation(corpus.datasets[0], seq_len=seq_len).rows(range(4))
-        return np.concatenate([*(batches.rows(step, range(16)) for step in range(steps)), valid], axis=1)
+        return np.concatenate([*(batches.rows(step, range(16))[:2] for step in range(steps)), valid[:2]], axis=1)
 
     return rows
 
