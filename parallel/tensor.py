@@ -140,6 +140,11 @@ def _gather(x_ND: Tensor, context: Context, axis: Axis) -> Tensor:
 
 
 def _all_gather(x: Tensor, axis: Axis) -> Tensor:
+    if x.is_cpu:
+        # gloo's two workers each store their last operation's name in one string, without a lock. Only this
+        # all-gather's name is long enough to be allocated, and the race then corrupts the heap.
+        sizes, copies = [len(x)] * axis.size, torch.cat([x] * axis.size)
+        return collectives.wait_tensor(_c10d.all_to_all_single(copies, sizes, sizes, axis.group.group_name))
     return collectives.wait_tensor(_c10d.all_gather_into_tensor(x.contiguous(), axis.size, axis.group.group_name))
 
 
