@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-_PACKAGES = ("checkpoint", "configs", "data", "infer", "launch", "model", "parallel", "train")
+_PACKAGES = ("checkpoint", "configs", "data", "infer", "launch", "model", "parallel", "scaling", "train")
 
 
 def __getattr__(name: str) -> ModuleType:

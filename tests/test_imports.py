@@ -16,6 +16,7 @@ MAY_IMPORT = {
     "infer": {"configs", "model", "data", "parallel", "checkpoint"},
     "train": {"configs", "model", "data", "parallel", "checkpoint", "infer"},
     "launch": {"configs", "data", "parallel", "checkpoint", "train"},
+    "scaling": {"configs", "data", "parallel", "checkpoint", "train", "launch"},
 }
 
 

@@ -1,0 +1,1 @@
+"""Sweeps, fits and the planner."""
