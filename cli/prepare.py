@@ -10,6 +10,10 @@ from .output import JsonFlag, emit
 from .submit import emit_jobs
 
 
+def _files(help: str) -> Any:
+    return typer.Option(metavar="FILE", help=help)
+
+
 def prepare(
     inputs: Annotated[
         list[str] | None, typer.Argument(metavar="INPUT...", help="Files, folders, globs or brace ranges.")
@@ -20,6 +24,10 @@ def prepare(
         list[str] | None,
         typer.Option(metavar="INPUT", help="Validation data; may be repeated. Without it, some is held out."),
     ] = None,
+    source: Annotated[list[str] | None, _files("For pairs, a source on each line; may be repeated.")] = None,
+    target: Annotated[list[str] | None, _files("The targets of --source, line by line.")] = None,
+    valid_source: Annotated[list[str] | None, _files("Like --source, for validation.")] = None,
+    valid_target: Annotated[list[str] | None, _files("The targets of --valid-source.")] = None,
     tokenizer: Annotated[
         str | None,
         typer.Option(
@@ -28,7 +36,9 @@ def prepare(
         ),
     ] = None,
     vocab_size: Annotated[int | None, typer.Option(help="By default it suits the size of the text.")] = None,
-    text_key: Annotated[str, typer.Option(help="The field or column that holds the text.")] = "text",
+    text_key: Annotated[
+        str | None, typer.Option(help="The field or column that holds the text, if not `text`.")
+    ] = None,
     format: Annotated[
         str | None,
         typer.Option(help="text, json, csv, tsv, parquet, tar or megatron. By default each file's name tells."),
@@ -54,16 +64,18 @@ def prepare(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Turn text into a tokenized dataset. Run again, it continues where it stopped."""
+    """Turn text or pairs into a tokenized dataset. Run again, it continues where it stopped."""
     from .. import data
 
     if sum([tokenizer_only, plan, task is not None, finish, slurm]) > 1:
         raise UserError("give only one of --tokenizer-only, --plan, --task, --finish and --slurm")
     keys = [word for word in inputs or [] if slurm and re.match(r"slurm\.[\w.]+=", word)]
     inputs = [word for word in inputs or [] if word not in keys]
-    if not (inputs or task or finish):
+    if not any([inputs, source, target, valid, valid_source, valid_target, task, finish]):
         raise UserError(f"say what to read: manyheads prepare INPUT... --out {out}")
     options: dict[str, Any] = {
+        "source": source or (),
+        "target": target or (),
         "tokenizer": tokenizer,
         "vocab_size": vocab_size,
         "text_key": text_key,
@@ -82,7 +94,8 @@ def prepare(
     elif tokenizer_only:
         result = {"path": out, "vocab_size": data.prepare_tokenizer(inputs, out, **options).vocab_size}
     else:
-        options |= {"valid": valid or (), "shard_tokens": shard_tokens}
+        options |= {"valid": valid or (), "valid_source": valid_source or (), "valid_target": valid_target or ()}
+        options["shard_tokens"] = shard_tokens
         if slurm:
             from ..launch import submit_preparation
 

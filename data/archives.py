@@ -3,14 +3,14 @@
 import itertools
 import struct
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from ..configs import UserError
-from .pieces import CHUNK, BadRecord, Piece, cut_text, line_text, no_such_field
+from .pieces import CHUNK, SEPARATOR, BadRecord, Piece, cut_text, line_text, no_such_field
 
 _INDEX_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type of the ids, sequences, documents + 1.
 _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -33,22 +33,27 @@ class _Watched:
         return self._tail == bytes(1024)
 
 
-def read_tar(stream: BinaryIO, path: str, key: str, to_utf8: Callable[[bytes], Iterator[bytes]]) -> Iterator[Piece]:
-    """A sample's text is its member `NAME.KEY` (for `text`, also `NAME.txt`), or a field of `NAME.json`."""
+def read_tar(
+    stream: BinaryIO, path: str, keys: Sequence[str], to_utf8: Callable[[bytes], Iterator[bytes]]
+) -> Iterator[Piece]:
+    """A field is a sample's member `NAME.KEY` or `NAME.KEY.txt` (for `text`, `NAME.txt`), or is in `NAME.json`."""
     from webdataset.tariterators import tar_file_iterator
 
-    suffixes = (f".{key.lower()}", ".txt") if key == "text" else (f".{key.lower()}",)
+    suffixes = [(f".{key.lower()}", ".txt" if key == "text" else f".{key.lower()}.txt") for key in keys]
     watched: Any = _Watched(stream)
     members = tar_file_iterator(watched, select_files=lambda name: not Path(name).name.startswith("."))
     try:
         for number, (sample, group) in enumerate(itertools.groupby(members, _sample_name), 1):
             files = {member["fname"].lower(): member["data"] for member in group}
             piece = Piece("text", b"", f"{path} ({sample})", number, "sample")
-            texts = [data for name, data in files.items() if name.endswith(suffixes)]
-            for data in texts:
-                yield from cut_text(to_utf8(data), piece)
-            if not texts:
-                yield _from_json(files, key, piece)
+            fields = [[data for name, data in files.items() if name.endswith(ends)] for ends in suffixes]
+            if len(keys) == 1 and fields[0]:
+                for data in fields[0]:
+                    yield from cut_text(to_utf8(data), piece)
+            elif all(len(found) == 1 for found in fields):
+                yield piece._replace(data=SEPARATOR.join(b"".join(to_utf8(data)) for [data] in fields))
+            else:
+                yield _from_json(files, keys, piece)
     except tarfile.TarError as error:
         raise UserError(f"cannot read {path} as a tar: {str(error).partition(' @ ')[0]}") from None
     if not watched.closed_properly():
@@ -60,12 +65,12 @@ def _sample_name(member: dict[str, Any]) -> str:
     return folder + slash + name.partition(".")[0]
 
 
-def _from_json(files: dict[str, bytes], key: str, piece: Piece) -> Piece:
+def _from_json(files: dict[str, bytes], keys: Sequence[str], piece: Piece) -> Piece:
     records = [data for name, data in files.items() if name.endswith(".json")]
     if len(records) != 1:
-        return piece.bad(no_such_field([Path(name).name.partition(".")[2] for name in files], key))
+        return piece.bad(no_such_field([Path(name).name.partition(".")[2] for name in files], keys))
     try:
-        return piece._replace(data=line_text(records[0], key))
+        return piece._replace(data=line_text(records[0], keys))
     except BadRecord as cause:
         return piece.bad(str(cause))
 

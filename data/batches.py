@@ -5,14 +5,16 @@ from typing import Any
 
 from ..configs import UserError
 from .corpus import Corpus
-from .order import Cursor, Mixture, Streams
-from .rows import Rows, fill_text
+from .order import Cursor, Mixture, PackedCursor, Streams
+from .packing import Packing
+from .rows import Rows, fill_pairs, fill_text
 
 
 class Batches:
     """The training batches of a run.
 
     With `streams`, each row of a batch continues the text of that row in the batch before.
+    Pairs are packed, and `source_len` is by default `corpus.source_len(seq_len)`.
     `origin` is a `position` of another run, from which each dataset continues.
     """
 
@@ -25,15 +27,24 @@ class Batches:
         seed: int,
         origin: dict[str, Any] | None = None,
         streams: bool = False,
+        source_len: int | None = None,
     ) -> None:
-        self._corpus, self._seq_len, self._batch = corpus, seq_len, batch
+        corpus.require_training()
+        self._corpus, self._datasets, self._seq_len, self._batch = corpus, corpus.trained, seq_len, batch
         self._inherited = origin["sources"] if origin else {}
-        by_fingerprint = {dataset.fingerprint: dataset for dataset in corpus.datasets}
-        self._datasets = [by_fingerprint[fingerprint] for fingerprint in corpus.identity]
         self._mixture = Mixture(list(corpus.identity.values()))
         self._dealt = origin["dealt"] if origin and origin["mix"] == corpus.identity else 0
         saved = [(dataset.tokens, self._inherited.get(dataset.fingerprint, {})) for dataset in self._datasets]
-        if streams:
+        self._source_len = corpus.source_side(seq_len, source_len, streams)
+        if self._source_len:
+            corpus.overlong(seq_len, self._source_len)
+            widths = self._source_len, seq_len
+            self._packings = [Packing(*dataset.catalogs["train"].table, widths) for dataset in self._datasets]
+            self._cursors = [
+                PackedCursor.resume(state, size, len(packing), widths, seed)
+                for (size, state), packing in zip(saved, self._packings, strict=True)
+            ]
+        elif streams:
             counts = self._share_streams()
             # Whole weights that add up to the batch deal every batch alike.
             self._mixture, self._dealt = Mixture(counts), self._dealt // batch * batch
@@ -61,10 +72,14 @@ class Batches:
         for place, row in enumerate(rows):
             source, before = self._mixture.locate(first + row)
             drawn[source][place] = before - self._dealt_to[source]
-        result = Rows.blank(len(rows), self._corpus.eos_id, self._seq_len)
+        result = Rows.blank(len(rows), self._corpus.eos_id, self._seq_len, self._source_len)
         for source, numbers in drawn.items():
-            cursor, tokens = self._cursors[source], self._datasets[source].splits["train"]
-            fill_text(result, tokens, {place: cursor.ranges(number) for place, number in numbers.items()})
+            cursor, dataset = self._cursors[source], self._datasets[source]
+            if isinstance(cursor, PackedCursor):
+                pairs = self._packings[source].pairs(*cursor.locate(numbers.values()))
+                fill_pairs(result, dataset.splits["train"], dataset.catalogs["train"], list(numbers), pairs)
+            else:
+                fill_text(result, dataset.splits["train"], {at: cursor.ranges(row) for at, row in numbers.items()})
         return result
 
     def position(self, index: int) -> dict[str, Any]:

@@ -6,12 +6,15 @@ from fractions import Fraction
 
 from ..configs import UserError
 from .dataset import Dataset
+from .packing import fits
 from .tokenizer import Tokenizer
+
+_ABOUT_EQUAL = 1.1  # Sides whose lengths differ by less than this factor get equal widths.
 
 
 class Corpus:
     def __init__(self, datasets: list[Dataset], weights: list[float]) -> None:
-        self.datasets = datasets
+        self.datasets, self.kind = datasets, datasets[0].kind
         vocabulary = datasets[0].manifest.vocabulary
         self.vocab_size = vocabulary.size
         self.eos_id = vocabulary.eos_id
@@ -20,10 +23,58 @@ class Corpus:
         exact = [Fraction(str(weight)) for weight in weights]
         pairs = sorted(zip([dataset.fingerprint for dataset in datasets], exact, strict=True))
         self.identity = {fingerprint: float(weight / sum(exact)) for fingerprint, weight in pairs if weight}
+        by_fingerprint = {dataset.fingerprint: dataset for dataset in datasets}
+        self.trained = [by_fingerprint[fingerprint] for fingerprint in self.identity]  # Those that have a weight.
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.datasets[0].tokenizer
+
+    def source_len(self, seq_len: int) -> int:
+        """For pairs, the width at which the source side of a row fills as fast as the target side."""
+        ratio = 0.0
+        for dataset in self.trained:
+            fields = dataset.manifest.splits["train" if dataset.tokens else "valid"].fields
+            ratio += self.identity[dataset.fingerprint] * fields["source"].tokens / fields["target"].tokens
+        if 1 / _ABOUT_EQUAL <= ratio <= _ABOUT_EQUAL:
+            return seq_len
+        multiple = 8 if ratio * seq_len >= 128 else 1  # GPUs like multiples of 8, and there they waste little.
+        return max(1, round(ratio * seq_len / multiple) * multiple)
+
+    def source_side(self, seq_len: int, source_len: int | None, streams: bool = False) -> int | None:
+        """The width of the rows' source side, or None if they have none."""
+        if self.kind == "text":
+            return None
+        if streams:
+            raise UserError(f"{self.datasets[0].path} holds {self.kind}, but a model with memory needs running text")
+        return source_len or self.source_len(seq_len)
+
+    def overlong(self, seq_len: int, source_len: int | None = None) -> dict[str, tuple[int, int]]:
+        """For each split of pairs, how many no row can hold and how many there are. Some must be left to train on."""
+        if not (source_len := self.source_side(seq_len, source_len)):
+            return {}
+        widths, result = (source_len, seq_len), {}
+        for name, datasets in ("train", self.trained), ("valid", self.datasets):
+            left_out = 0
+            for dataset in datasets:
+                lengths, counts = dataset.catalogs[name].table
+                too_long = ~fits(lengths, widths)
+                if name == "train" and dataset.tokens and too_long.all():
+                    source, target = (field.longest for field in dataset.manifest.splits[name].fields.values())
+                    raise UserError(
+                        f"no training pair of {dataset.path} fits in data.seq_len={seq_len} with {source_len} tokens "
+                        f"for sources; raise it: the longest source has {source:,} tokens, and target {target:,}"
+                    )
+                left_out += int(counts[too_long].sum())
+            result[name] = left_out, sum(dataset.manifest.splits[name].documents for dataset in datasets)
+        return result
+
+    def require_training(self) -> None:
+        for dataset in self.trained:
+            if not dataset.tokens:
+                raise UserError(
+                    f"{dataset.path} has only a validation split, so it can be evaluated but not trained on"
+                )
 
 
 def open_corpus(sources: Mapping[str, float], *, cache_dir: str | None = None, cache_gib: float = 50) -> Corpus:
@@ -36,6 +87,11 @@ def open_corpus(sources: Mapping[str, float], *, cache_dir: str | None = None, c
     datasets = [Dataset(path, cache_dir=cache_dir, cache_gib=cache_gib) for path in sources]
     first, seen = datasets[0], {}
     for dataset in datasets:
+        if dataset.kind != first.kind:
+            raise UserError(
+                f"{first.path} holds {first.kind} and {dataset.path} holds {dataset.kind}, so they cannot be mixed; "
+                "give data.mix datasets of one kind"
+            )
         if dataset.manifest.vocabulary.fingerprint != first.manifest.vocabulary.fingerprint:
             raise UserError(
                 f"{first.path} and {dataset.path} have different tokenizers, so they cannot be mixed; "

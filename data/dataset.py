@@ -1,10 +1,8 @@
 """A prepared dataset, opened for reading: each split is one long sequence of tokens."""
 
 import hashlib
-import itertools
 import re
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,42 +11,15 @@ import numpy as np
 
 from ..configs import UserError
 from ..configs.fields import user_path
-from .manifest import MANIFEST, UNFINISHED, Shard, parse_manifest
+from . import catalog
+from .manifest import FIELDS, MANIFEST, UNFINISHED, parse_manifest
 from .store import LocalStore, Store
 from .tokenizer import Tokenizer, fingerprint_files, tokenizer_from_files
+from .tokens import Tokens
 
-_READ_AT_ONCE = 2**22
+_VERIFIED_AT_ONCE = 2**25
 # A password, or over HTTP a token in the place of the user or in a query. `sftp://me@host` has none.
 _SECRET_IN_URL = re.compile(r"(?<!github)://[^/]*:[^/]*@|https?://([^/]*@|.*\?)", re.IGNORECASE)
-
-
-class Tokens:
-    """The tokens of a series of shards, numbered from 0."""
-
-    def __init__(self, store: Store, shards: Sequence[Shard], dtype: str) -> None:
-        self._store, self._shards, self._dtype = store, shards, np.dtype(dtype)
-        self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def read(self, ranges: Iterable[tuple[int, int]]) -> np.ndarray:
-        """The ranges, each a start and a length, end to end. The last token is followed by the first."""
-        spans, total = [], len(self)
-        for start, length in ranges:
-            while length:
-                start %= total
-                number = bisect_right(self._starts, start) - 1
-                shard, first = self._shards[number], start - self._starts[number]
-                taken = min(length, shard.tokens - first)
-                spans.append((shard, first, first + taken))
-                start, length = start + taken, length - taken
-        return np.frombuffer(b"".join(self._store.read_spans(spans, self._dtype.itemsize)), self._dtype)
-
-    def scan(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
-        stop = len(self) if stop is None else stop
-        for at in range(start, stop, _READ_AT_ONCE):
-            yield self.read([(at, min(_READ_AT_ONCE, stop - at))])
 
 
 class Dataset:
@@ -60,11 +31,15 @@ class Dataset:
         except FileNotFoundError:
             raise _not_a_dataset(self.path) from None
         splits = self.manifest.splits
-        self._shards = [shard for split in splits.values() for shard in split.shards]
-        self._store.admit(self._shards)
+        self._store.admit(self.manifest.shards)
         dtype = self.manifest.vocabulary.dtype
         self.splits = {name: Tokens(self._store, split.shards, dtype) for name, split in splits.items()}
-        self.fingerprint = self.manifest.fingerprint
+        self.catalogs = {
+            name: catalog.Catalog(Tokens(self._store, split.catalog, catalog.DTYPE), split)
+            for name, split in splits.items()
+            if split.fields
+        }
+        self.kind, self.fingerprint = self.manifest.kind, self.manifest.fingerprint
         self.tokens = len(self.splits["train"])
 
     @cached_property
@@ -79,11 +54,26 @@ class Dataset:
             raise self._store.fault(" or ".join(files), "was altered")
         return tokenizer_from_files(files, self.path)
 
+    def records(self, split: str) -> Iterator[dict[str, list[int]]]:
+        """The ids in each field of the split's records, without eos, in the order of the input."""
+        if split not in self.splits:
+            raise UserError(f"{self.path} has no split {split!r}; use {' or '.join(self.splits)}")
+        names, fields, unfinished = FIELDS[self.kind], [], []
+        for tokens in self.splits[split].scan():
+            start = 0
+            for end in np.flatnonzero(tokens == self.manifest.vocabulary.eos_id).tolist():
+                fields.append(unfinished + tokens[start:end].tolist())
+                unfinished, start = [], end + 1
+                if len(fields) == len(names):
+                    yield dict(zip(names, fields, strict=True))
+                    fields = []
+            unfinished += tokens[start:].tolist()
+
     def verify(self) -> None:
         """Read every byte of every file, and compare with the manifest."""
         _ = self.tokenizer
-        for shard in self._shards:
-            sha256, step = hashlib.sha256(), 8 * _READ_AT_ONCE
+        for shard in self.manifest.shards:
+            sha256, step = hashlib.sha256(), _VERIFIED_AT_ONCE
             for offset in range(0, shard.size, step):
                 sha256.update(self._store.read_range(shard, min(step, shard.size - offset), offset))
             if sha256.hexdigest() != shard.sha256:
@@ -103,16 +93,19 @@ def describe(path: str | Path, verify: bool = False) -> dict[str, Any]:
     train, valid = manifest.splits["train"], manifest.splits["valid"]
     return {
         "path": dataset.path,
+        "records": dataset.kind,
         "documents": train.documents,
         "tokens": train.tokens,
         "bytes": train.bytes,
         "valid_documents": valid.documents,
         "valid_tokens": valid.tokens,
         "valid_bytes": valid.bytes,
+        **{f"{name}_tokens": field.tokens for name, field in train.fields.items()},
+        **{f"longest_{name}": max(train.fields[name].longest, valid.fields[name].longest) for name in train.fields},
         "skipped": manifest.skipped,
         "tokenizer": manifest.vocabulary.kind,
         "vocab_size": manifest.vocabulary.size,
-        "shards": len(train.shards) + len(valid.shards),
+        "shards": len(manifest.shards),
         "fingerprint": dataset.fingerprint,
     } | ({"verified": True} if verify else {})
 
@@ -120,16 +113,8 @@ def describe(path: str | Path, verify: bool = False) -> dict[str, Any]:
 def dump(path: str | Path, split: str) -> Iterator[dict[str, Any]]:
     """The split's records, decoded, in order."""
     dataset = Dataset(path)
-    if split not in dataset.splits:
-        raise UserError(f"{path} has no split {split!r}; use {' or '.join(dataset.splits)}")
-    tokenizer = dataset.tokenizer
-    document: list[int] = []
-    for tokens in dataset.splits[split].scan():
-        start = 0
-        for end in np.flatnonzero(tokens == tokenizer.eos_id).tolist():
-            yield {"text": tokenizer.decode(document + tokens[start:end].tolist())}
-            document, start = [], end + 1
-        document += tokens[start:].tolist()
+    for record in dataset.records(split):
+        yield {name: dataset.tokenizer.decode(ids) for name, ids in record.items()}
 
 
 def _is_url(path: str) -> bool:

@@ -1,11 +1,12 @@
 """A worker's job: from a chunk of input to its tokens."""
 
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from ..configs import UserError
-from .pieces import Piece, Reading, documents
+from .pieces import SEPARATOR, Piece, Reading, documents
 from .tokenizer import Tokenizer
 
 
@@ -21,11 +22,13 @@ def encode_chunk(tokenizer: Tokenizer, reading: Reading, chunk: list[Piece]) -> 
     eos = np.array(tokenizer.eos_id, tokenizer.dtype).tobytes()
     packs, passages, skipped = [], [], []
     pieces = list(documents(chunk, reading))
-    texts = iter(tokenizer.pack([piece.before + piece.data for piece in pieces if piece.kind == "text"]))
+    fields = len(reading.keys)
+    records = (piece.before + piece.data for piece in pieces if piece.kind == "text")
+    texts = iter(tokenizer.pack([text for record in records for text in record.split(SEPARATOR)]))
     for piece in pieces:
         if piece.kind == "text":
-            packed = _drop_context(tokenizer, piece, next(texts)) if piece.before else next(texts)
-            size = len(piece.data)
+            packed = _drop_context(tokenizer, piece, next(texts)) if piece.before else eos.join(islice(texts, fields))
+            size = len(piece.data) - (fields - 1)
         elif piece.kind == "ids":
             packed, size = _pack_ids(tokenizer, piece)
         else:

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .dataset import Tokens
 from .encoding import Encoded
 from .tokenizer import Tokenizer
+from .tokens import Tokens
 
 SHARE = 0.02
 CAP = 10_000_000  # Tokens.
+PAIRS_CAP = 250_000  # About 4,000 pairs of sentences: evaluation may translate every one.
 _SHORTEST_CUT = 1000  # A single document of fewer tokens is left whole.
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from braceexpand import braceexpand
 
@@ -36,10 +36,34 @@ class InputFile(NamedTuple):
     format: str
     compression: str | None
     size: int
+    sides: tuple["InputFile", ...] = ()  # If this stands for two aligned files, those of source and target.
+
+    @staticmethod
+    def aligned(source: "InputFile", target: "InputFile") -> "InputFile":
+        path = f"{source.path} and {target.path}"
+        return InputFile(path, "aligned", None, source.size + target.size, (source, target))
+
+    @staticmethod
+    def from_json(saved: list[Any]) -> "InputFile":
+        return InputFile._make([*saved[:-1], tuple(map(InputFile.from_json, saved[-1]))])
+
+    @property
+    def on_disk(self) -> tuple["InputFile", ...]:
+        return self.sides or (self,)
+
+    @property
+    def real_paths(self) -> tuple[Path, ...]:
+        return tuple(Path(file.path).resolve() for file in self.on_disk)
+
+    @property
+    def has_fields(self) -> bool:
+        return self.format not in ("text", "megatron")
 
     @property
     def text_size(self) -> int:
         """A guess at the bytes of text within, for dividing work."""
+        if self.sides:
+            return sum(side.text_size for side in self.sides)
         return self.size * (3 if self.compression else 2 if self.format in ("parquet", "megatron") else 1)
 
 

@@ -4,7 +4,7 @@ import codecs
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..configs import UserError
@@ -16,11 +16,11 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _parse_json = json.JSONDecoder(strict=False).raw_decode
 
 
-def read_json(blocks: Iterator[bytes], path: str, key: str) -> Iterator[Piece]:
+def read_json(blocks: Iterator[bytes], path: str, keys: Sequence[str]) -> Iterator[Piece]:
     head = next(blocks, b"")
     blocks = itertools.chain([head], blocks)
     if _NOT_LINES.match(head):
-        return _read_values(_Text(blocks, path), path, key)
+        return _read_values(_Text(blocks, path), path, keys)
     return _read_lines(blocks, path)
 
 
@@ -84,7 +84,7 @@ class _Text:
         return bool(more)
 
 
-def _read_values(text: _Text, path: str, key: str) -> Iterator[Piece]:
+def _read_values(text: _Text, path: str, keys: Sequence[str]) -> Iterator[Piece]:
     in_array = False
     while character := text.peek():
         if character == "[]"[in_array]:
@@ -93,8 +93,8 @@ def _read_values(text: _Text, path: str, key: str) -> Iterator[Piece]:
             continue
         piece, record = Piece("text", b"", path, text.line), text.value()
         try:
-            data = to_utf8(record) if in_array and isinstance(record, str) else record_text(record, key)
-            yield piece._replace(data=data)
+            bare = in_array and isinstance(record, str) and len(keys) == 1
+            yield piece._replace(data=to_utf8(record) if bare else record_text(record, keys))
         except BadRecord as cause:
             yield piece.bad(str(cause))
     if in_array:

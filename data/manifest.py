@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.manyheads"  # Where `prepare` keeps its progress; no folder of a user's has this name.
 FORMAT = "manyheads-dataset"
 VERSION = 1
+FIELDS = {"text": ("text",), "pairs": ("source", "target")}  # Of each kind of record, as they are stored.
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
@@ -28,14 +30,30 @@ class Shard(NamedTuple):
     sha256: str
 
 
+class Field(NamedTuple):
+    """Both count the eos that ends the field."""
+
+    tokens: int
+    longest: int
+
+
 class Split(NamedTuple):
     documents: int
     bytes: int | None  # Of the text, in UTF-8.
     shards: list[Shard]
+    fields: Mapping[str, Field] = {}  # Only records of several fields have these two.
+    catalog: Sequence[Shard] = ()
 
     @property
     def tokens(self) -> int:
         return sum(shard.tokens for shard in self.shards)
+
+    def as_json(self) -> dict[str, Any]:
+        plain = {"documents": self.documents, "bytes": self.bytes, "shards": [s._asdict() for s in self.shards]}
+        if not self.fields:
+            return plain
+        fields = {name: field._asdict() for name, field in self.fields.items()}
+        return plain | {"fields": fields, "catalog": [shard._asdict() for shard in self.catalog]}
 
 
 class Vocabulary(NamedTuple):
@@ -57,26 +75,28 @@ class Manifest:
     vocabulary: Vocabulary
     splits: dict[str, Split]
     skipped: int
+    kind: str = "text"
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for split in self.splits.values() for shard in (*split.shards, *split.catalog)]
 
     @cached_property
     def fingerprint(self) -> str:
         """Names the content, wherever the dataset is kept."""
         shards = {name: [(shard.tokens, shard.sha256) for shard in split.shards] for name, split in self.splits.items()}
-        return digest([self.vocabulary, shards])
+        catalogs = [[s.documents, s.fields, [c.sha256 for c in s.catalog]] for s in self.splits.values() if s.fields]
+        return digest([self.vocabulary, shards, *catalogs])
 
     def serialize(self) -> bytes:
-        splits = {
-            name: split._asdict() | {"shards": [shard._asdict() for shard in split.shards]}
-            for name, split in self.splits.items()
-        }
         fields = {
             "format": FORMAT,
             "version": VERSION,
-            "records": "text",
+            "records": self.kind,
             "fingerprint": self.fingerprint,
             "vocabulary": self.vocabulary._asdict(),
             "skipped": self.skipped,
-            "splits": splits,
+            "splits": {name: split.as_json() for name, split in self.splits.items()},
         }
         return json.dumps(fields, indent=1).encode() + b"\n"
 
@@ -88,14 +108,11 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
             raise UserError(f"{where} is not the manifest of a dataset made by `manyheads prepare`")
         if fields["version"] > VERSION:
             raise UserError(f"{where} has format version {fields['version']}, above {VERSION}; upgrade manyheads")
-        if fields["records"] != "text":
-            raise UserError(f"{where} has {fields['records']} records rather than text; upgrade manyheads")
-        splits = {name: _split(**fields["splits"][name]) for name in ("train", "valid")}
-        manifest = Manifest(Vocabulary(**fields["vocabulary"]), splits, fields["skipped"])
-        for name in [
-            *manifest.vocabulary.files,
-            *(s.name for split in splits.values() for s in split.shards),
-        ]:
+        if (kind := fields["records"]) not in FIELDS:
+            raise UserError(f"{where} has {kind} records rather than {' or '.join(FIELDS)}; upgrade manyheads")
+        splits = {name: _split(fields["splits"][name], FIELDS[kind]) for name in ("train", "valid")}
+        manifest = Manifest(Vocabulary(**fields["vocabulary"]), splits, fields["skipped"], kind)
+        for name in [*manifest.vocabulary.files, *(shard.name for shard in manifest.shards)]:
             if not _PLAIN_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} is not the name of a file inside the dataset")
         if manifest.fingerprint != fields["fingerprint"]:
@@ -105,9 +122,12 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
     return manifest
 
 
-def _split(documents: int, bytes: int | None, shards: list[dict[str, Any]]) -> Split:
-    split = Split(documents, bytes, [Shard(**shard) for shard in shards])
-    for shard in split.shards:
+def _split(saved: dict[str, Any], names: tuple[str, ...]) -> Split:
+    split = Split(saved["documents"], saved["bytes"], [Shard(**shard) for shard in saved["shards"]])
+    if len(names) > 1:
+        fields = {name: Field(**saved["fields"][name]) for name in names}
+        split = split._replace(fields=fields, catalog=[Shard(**shard) for shard in saved["catalog"]])
+    for shard in *split.shards, *split.catalog:
         if not (0 < shard.tokens < shard.index_at < shard.size and 0 <= shard.salt < 2**32):
             raise ValueError(f"the sizes given for {shard.name} are impossible")
     return split

@@ -1,19 +1,21 @@
 """Which tokens make row number n of a run. This is arithmetic only: nothing here reads a file.
 
-An epoch turns the dataset, as a ring, by a keyed amount and cuts it into rows. The rows form equal
-stripes, each of which is walked from its start. A pass takes the next row of every stripe, in an
+An epoch of shuffled text turns the dataset, as a ring, by a keyed amount and cuts it into rows. The rows
+form equal stripes, each of which is walked from its start. A pass takes the next row of every stripe, in an
 order keyed by the seed, the epoch and the pass. So any batch is an even sample of the whole dataset,
 and what has been used is always the front of each stripe, whatever the sequence length.
 """
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+
+_ROUNDS = 20  # Of `permute`; each moves half of the numbers.
 
 
 class Cursor(NamedTuple):
@@ -105,6 +107,37 @@ class Streams(NamedTuple):
         return self._replace(head=(self.head + drawn // self.streams) % self.size, tokens=self.tokens + drawn)
 
 
+class PackedCursor(NamedTuple):
+    """A walk over rows that are packed from whole records, of which every epoch has equally many."""
+
+    size: int
+    rows: int  # In an epoch.
+    widths: list[int]
+    seed: int
+    epoch: int
+    row: int
+    tokens: int  # The epochs drawn so far, times `size`.
+
+    @staticmethod
+    def resume(saved: dict[str, Any], size: int, rows: int, widths: Sequence[int], seed: int) -> "PackedCursor":
+        """Other widths or another seed put other records in each row, so then a new epoch begins."""
+        epoch, row = saved.get("epoch", 0), saved.get("row", 0)
+        if row and (saved["widths"], saved["seed"]) != (list(widths), seed):
+            epoch, row = epoch + 1, 0
+        return PackedCursor(size, rows, list(widths), seed, epoch, row, saved.get("tokens", 0))
+
+    def locate(self, rows: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
+        """For rows counted from here, their numbers within their epochs, and those epochs' keys."""
+        later, numbers = zip(*[divmod(self.row + row, self.rows) for row in rows], strict=True)
+        keys = {n: _random(1, "packing", self.seed, self.epoch + n)[0] for n in set(later)}
+        return np.array(numbers), np.array([keys[n] for n in later])
+
+    def advance(self, rows: int) -> "PackedCursor":
+        later, row = divmod(self.row + rows, self.rows)
+        drawn = (self.row + rows) * self.size // self.rows - self.row * self.size // self.rows
+        return self._replace(epoch=self.epoch + later, row=row, tokens=self.tokens + drawn)
+
+
 @lru_cache(maxsize=1024)
 def _stripes(size: int) -> int:
     """Many, so that neighbouring rows are far apart in a run; long, so that a branch passes over little."""
@@ -127,6 +160,27 @@ def _pass(seed: int, epoch: int, depth: int, rows: int, stripes: int) -> np.ndar
 def _random(count: int, *key: object) -> np.ndarray:
     """From a hash, because NumPy's generators may change between versions and a run's order must not."""
     return np.frombuffer(hashlib.shake_128(" ".join(map(str, key)).encode()).digest(8 * count), "<u8")
+
+
+def permute(numbers: np.ndarray, sizes: np.ndarray | int, keys: np.ndarray) -> np.ndarray:
+    """Each number's place in a shuffle of range(size) that its key chooses.
+
+    This is the swap-or-not shuffle: a round pairs the numbers off, and each couple tosses a coin to trade places.
+    """
+    round_keys = scramble(keys ^ _random(_ROUNDS, "rounds")[:, None])
+    for key, pivot in zip(round_keys, (round_keys >> 1).astype(np.int64) % sizes, strict=True):
+        partners = (pivot - numbers) % sizes
+        heads = scramble(key ^ np.maximum(numbers, partners).astype(np.uint64)) >> 63
+        numbers = np.where(heads, partners, numbers)
+    return numbers
+
+
+def scramble(values: np.ndarray) -> np.ndarray:
+    """The hash of SplitMix64."""
+    values = values.astype(np.uint64, copy=False)
+    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> 31
 
 
 class Mixture:

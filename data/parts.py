@@ -80,7 +80,7 @@ class State:
 def stamp(files: list[InputFile]) -> str:
     """Changes whenever one of the files does."""
     try:
-        paths = [Path(file.path).resolve() for file in files]
+        paths = [path for file in files for path in file.real_paths]
         return digest([(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in paths])
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None

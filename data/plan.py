@@ -1,32 +1,27 @@
 """The plan of a dataset: its tokenizer and its parts, fixed before any shard is written."""
 
 import json
-import logging
-import re
 import shutil
-from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..configs import UserError
 from ..configs.fields import user_path
 from . import holdout
-from .inputs import InputFile, find_files
+from .inputs import InputFile
 from .manifest import MANIFEST, UNFINISHED, digest, write_atomically
 from .parts import Part, lock, stamp
 from .pieces import Reading
-from .tokenizer import FILES, Tokenizer, load_tokenizer
+from .readers import check_alignment
+from .selection import Paths, split_files, training_files, with_kind
+from .tokenizer import FILES, Bytes, Tokenizer, load_tokenizer
 from .vocabulary import learn_tokenizer, named_tokenizer
 from .workers import count_workers
-
-log = logging.getLogger("manyheads")
 
 RECIPE = "recipe.json"  # What a dataset was made from. It tells a rerun from a different request.
 SHARD_TOKENS = 2**28
 _BYTES_PER_TOKEN = 4  # Roughly.
 _SHARDS_PER_PART = 2
-_NAMED_LIKE_VALIDATION = re.compile(r"(val|valid|validation|dev|test)[-_.\d]", re.IGNORECASE)
 
 
 class Plan(NamedTuple):
@@ -43,18 +38,22 @@ class Plan(NamedTuple):
             reading, shard_tokens, parts = json.loads((out / UNFINISHED / "plan.json").read_bytes())
         except FileNotFoundError:
             raise UserError(f"{out} has no plan; run `manyheads prepare INPUT --out {out} --plan` first") from None
-        parts = [Part(name, [InputFile(*file) for file in files], *held) for name, files, *held in parts]
+        parts = [Part(name, list(map(InputFile.from_json, files)), *held) for name, files, *held in parts]
         return Plan(Reading(*reading), shard_tokens, parts)
 
 
 def plan_parts(
-    inputs: Sequence[str | Path],
+    inputs: Paths,
     out: str | Path,
     *,
-    valid: Sequence[str | Path] = (),
+    valid: Paths = (),
+    source: Paths = (),
+    target: Paths = (),
+    valid_source: Paths = (),
+    valid_target: Paths = (),
     tokenizer: str | Path | None = None,
     vocab_size: int | None = None,
-    text_key: str = "text",
+    text_key: str | None = None,
     format: str | None = None,
     encoding: str | None = None,
     skip_bad_records: bool = False,
@@ -62,26 +61,33 @@ def plan_parts(
     workers: int | None = None,
 ) -> int:
     """Fix the tokenizer and divide the input. Gives the number of parts, or 0 if `out` is finished."""
-    out, reading = user_path(out), Reading(text_key, format, encoding, skip_bad_records)
-    train_files, valid_files = _find(inputs, valid, reading, out)
+    out = user_path(out)
+    valid_files = split_files(valid, valid_source, valid_target, format, out, "--valid-")
+    train_files = training_files(split_files(inputs, source, target, format, out), valid_files)
     shard_tokens = SHARD_TOKENS if shard_tokens is None else shard_tokens
     if shard_tokens < 1:
         raise UserError(f"--shard-tokens {shard_tokens} is impossible; use a positive number")
     named = named_tokenizer(tokenizer, vocab_size)
+    if not (train_files or named):
+        raise UserError("a dataset with no training split needs the model's tokenizer; give --tokenizer DATASET")
+    reading = Reading(text_key, format, encoding, skip_bad_records, as_bytes=isinstance(named, Bytes))
+    reading = with_kind(reading, train_files + valid_files)
     chosen_by = [named.fingerprint if named else tokenizer, vocab_size]
     recipe = {
-        "options": digest([chosen_by, bool(valid_files), text_key, format, encoding, shard_tokens]),
+        "options": digest([chosen_by, bool(valid_files), *reading.keys, format, encoding, shard_tokens]),
         "train": stamp(train_files),
         "valid": stamp(valid_files),
     }
-    parts = _divide("train", train_files, shard_tokens, hold_out=not valid_files)
-    parts += _divide("valid", valid_files, shard_tokens, hold_out=False)
+    cap = holdout.CAP if reading.kind == "text" else holdout.PAIRS_CAP
+    parts = _divide("train", train_files, shard_tokens, 0 if valid_files else cap)
+    parts += _divide("valid", valid_files, shard_tokens, 0)
 
     previous = json.loads((out / RECIPE).read_bytes()) if (out / RECIPE).is_file() else {}
     if (out / MANIFEST).exists():
         if previous != recipe:
             raise _occupied(out, "a dataset made from other inputs or options, or whose inputs have changed")
         return 0
+    check_alignment(train_files + valid_files, reading)
     if any(out.glob("*.tar")) and (out / UNFINISHED).is_dir():
         # It is still the same dataset if bad files were mended or left out.
         if previous.get("options") != recipe["options"] or not _sources(parts) <= _sources(Plan.load(out).parts):
@@ -100,9 +106,11 @@ def plan_parts(
 
 
 def prepare_tokenizer(
-    inputs: Sequence[str | Path],
+    inputs: Paths,
     out: str | Path,
     *,
+    source: Paths = (),
+    target: Paths = (),
     tokenizer: str | None = None,
     vocab_size: int | None = None,
     workers: int | None = None,
@@ -110,7 +118,9 @@ def prepare_tokenizer(
 ) -> Tokenizer:
     """Learn a tokenizer from a sample of all the inputs, and write it alone to the folder `out`."""
     out, reading = user_path(out), Reading(**reading_options)
-    files, _ = _find(inputs, (), reading, out)
+    files = training_files(split_files(inputs, source, target, reading.format, out), [])
+    reading = with_kind(reading, files)
+    check_alignment(files, reading)
     learned = named_tokenizer(tokenizer, vocab_size) or learn_tokenizer(
         files, reading, words=tokenizer == "words", vocab_size=vocab_size, workers=count_workers(workers)
     )
@@ -122,35 +132,8 @@ def prepare_tokenizer(
     return learned
 
 
-def _listed(paths: Sequence[str | Path]) -> Sequence[str | Path]:
-    return [paths] if isinstance(paths, str | Path) else paths
-
-
-def _find(
-    inputs: Sequence[str | Path], valid: Sequence[str | Path], reading: Reading, out: Path
-) -> tuple[list[InputFile], list[InputFile]]:
-    """The files of the two splits. One in both, as in `prepare DIR --valid DIR/dev.txt`, is validation."""
-    try:
-        "text".encode(reading.encoding or "utf-8")
-    except LookupError:
-        raise UserError(f"--encoding {reading.encoding} is unknown; use a name such as cp1252") from None
-    valid_files = find_files(_listed(valid), reading.format, out)
-    held = {Path(file.path).resolve() for file in valid_files}
-    files = find_files(_listed(inputs), reading.format, out)
-    train_files = [file for file in files if not held or Path(file.path).resolve() not in held]
-    if not train_files:
-        raise UserError("there is nothing to train on; give at least one input that is not also given to --valid")
-    for file in train_files:
-        if file.format != "text" and _NAMED_LIKE_VALIDATION.match(Path(file.path).name):
-            log.warning(f"{file.path} will be trained on; if it is for validation, give it to --valid")
-            break
-    kinds = Counter(file.format for file in train_files + valid_files)
-    log.info("input files: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()))
-    return train_files, valid_files
-
-
-def _sources(parts: list[Part]) -> set[tuple[str, Path]]:
-    return {(part.split, Path(file.path).resolve()) for part in parts for file in part.files}
+def _sources(parts: list[Part]) -> set[tuple[str, tuple[Path, ...]]]:
+    return {(part.split, file.real_paths) for part in parts for file in part.files}
 
 
 def _occupied(out: Path, what: str) -> UserError:
@@ -178,8 +161,8 @@ def _write_tokenizer(tokenizer: Tokenizer, out: Path, folder_to_make: Path) -> N
         raise UserError(f"cannot write to {out}: {error.strerror}") from None
 
 
-def _divide(split: str, files: list[InputFile], shard_tokens: int, hold_out: bool) -> list[Part]:
-    """Runs of files, each enough for a few shards. The parts share the cap on validation by their size."""
+def _divide(split: str, files: list[InputFile], shard_tokens: int, cap: int) -> list[Part]:
+    """Runs of files, each enough for a few shards. The parts share the `cap` on held-out tokens by their size."""
     runs: list[list[InputFile]] = []
     room = 0
     for file in files:
@@ -189,8 +172,8 @@ def _divide(split: str, files: list[InputFile], shard_tokens: int, hold_out: boo
         runs[-1].append(file)
         room -= file.text_size
     total = max(sum(file.text_size for file in files), 1)
-    share = min(holdout.SHARE, holdout.CAP * _BYTES_PER_TOKEN / total) if hold_out else 0.0
+    share = min(holdout.SHARE, cap * _BYTES_PER_TOKEN / total)
     return [
-        Part(f"{split}-{number:05d}", run, share, holdout.CAP * sum(file.text_size for file in run) // total)
+        Part(f"{split}-{number:05d}", run, share, cap * sum(file.text_size for file in run) // total)
         for number, run in enumerate(runs)
     ]

@@ -14,16 +14,18 @@ import numpy as np
 
 from ..configs import Failure, UserError
 from ..configs.fields import user_path
-from .dataset import Dataset, Tokens, describe
+from .catalog import write_catalog
+from .dataset import Dataset, describe
 from .encoding import encode_chunk
 from .holdout import Tally, find_tail
-from .manifest import MANIFEST, UNFINISHED, Manifest, Shard, Split, write_atomically
+from .manifest import FIELDS, MANIFEST, UNFINISHED, Manifest, Shard, Split, write_atomically
 from .parts import PartWriter, finished_state
 from .plan import Plan, plan_parts
 from .progress import show_progress
 from .shards import ShardSeries
 from .store import LocalStore
 from .tokenizer import Numbers, Tokenizer, load_tokenizer
+from .tokens import Tokens
 from .workers import Workers, count_workers
 
 log = logging.getLogger("manyheads")
@@ -74,15 +76,14 @@ def finish_parts(out: str | Path) -> dict[str, Any]:
         if not (folder / MANIFEST).exists():
             write_atomically(folder / MANIFEST, _join(folder).serialize())
         if (folder / UNFINISHED).exists():
-            splits = Dataset(folder).manifest.splits.values()
-            _remove_shards(folder, but=[shard for split in splits for shard in split.shards])
+            _remove_shards(folder, but=Dataset(folder).manifest.shards)
             shutil.rmtree(folder / UNFINISHED)
     return describe(out)
 
 
 def _remove_shards(out: Path, but: list[Shard]) -> None:
     kept = {shard.name for shard in but}
-    for path in [*out.glob("train-*.tar*"), *out.glob("valid-*.tar*")]:
+    for path in [*out.glob("train-*.tar*"), *out.glob("valid-*.tar*"), *out.glob("catalog-*.tar*")]:
         if path.name not in kept:
             path.unlink()
 
@@ -106,7 +107,8 @@ def _join(out: Path) -> Manifest:
         tallies["valid"].add(*astuple(state.held))
         shards[part.split] += state.shards
         skipped, empty = skipped + state.skipped, empty + state.empty
-    if tallies["train"].tokens == tallies["train"].documents:
+    kind, first = plan.reading.kind, tallies[plan.parts[0].split]
+    if first.tokens == first.documents * len(FIELDS[kind]):
         _remove_shards(out, but=[])  # So that the folder is free for the right command.
         raise UserError("the inputs hold no text" + (f": all {skipped:,} records were bad" if skipped else ""))
     if skipped:
@@ -118,11 +120,16 @@ def _join(out: Path) -> Manifest:
         with ShardSeries(out / "valid-00000", tokenizer.dtype.str, plan.shard_tokens, []) as valid:
             for part in plan.parts:
                 valid.write(np.fromfile(part.work_file(out, "held"), tokenizer.dtype))
-            valid.write(_move_tail(out, shards["train"], tallies["train"], tallies["valid"], tokenizer))
+            if kind == "text":
+                valid.write(_move_tail(out, shards["train"], tallies["train"], tallies["valid"], tokenizer))
         shards["valid"] = valid.done
     known = not isinstance(tokenizer, Numbers)
     splits = {name: Split(t.documents, t.bytes if known else None, shards[name]) for name, t in tallies.items()}
-    return Manifest(tokenizer.vocabulary, splits, skipped)
+    if len(FIELDS[kind]) > 1:
+        for name, split in splits.items():
+            tokens = Tokens(LocalStore(str(out)), split.shards, tokenizer.dtype.str)
+            splits[name] = write_catalog(out / f"catalog-{name}", split, tokens, FIELDS[kind], tokenizer.eos_id)
+    return Manifest(tokenizer.vocabulary, splits, skipped, kind)
 
 
 def _move_tail(out: Path, shards: list[Shard], train: Tally, valid: Tally, tokenizer: Tokenizer) -> np.ndarray:

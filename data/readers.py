@@ -11,14 +11,17 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..configs import UserError
+from .aligned import align, read_lines, require_equal_lines
 from .archives import read_megatron, read_tar
 from .inputs import InputFile
 from .jsonfiles import read_json
+from .manifest import FIELDS
 from .pieces import CHUNK, BadRecord, Piece, Reading, cut_text, line_text
 from .tables import read_csv, read_parquet
 
@@ -42,6 +45,9 @@ _DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
 
 def read_file(file: InputFile, reading: Reading, advance: Callable[[int], None]) -> Iterator[Piece]:
     """The file's pieces, in order. `advance` is told how many more of its bytes on disk are done."""
+    if file.sides:
+        yield from align(file, [read_file(side, reading, advance) for side in file.sides])
+        return
     try:
         with Path(file.path).open("rb") as raw, _DECOMPRESSORS[file.compression](raw) as stream:
             done = unreported = 0
@@ -54,6 +60,12 @@ def read_file(file: InputFile, reading: Reading, advance: Callable[[int], None])
             advance(file.size - done)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise UserError(f"cannot read {file.path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def check_alignment(files: Iterable[InputFile], reading: Reading) -> None:
+    for file in files:
+        if file.sides:
+            require_equal_lines(file, [read_file(side, reading, lambda _: None) for side in file.sides])
 
 
 def in_chunks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -69,20 +81,22 @@ def in_chunks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _read(stream: BinaryIO, file: InputFile, reading: Reading) -> Iterator[Piece]:
-    path, key = file.path, reading.text_key
+    path, keys = file.path, reading.keys
     match file.format:
         case "parquet":
-            return read_parquet(stream, path, key)
+            return read_parquet(stream, path, keys)
         case "tar":
-            return read_tar(stream, path, key, lambda data: _utf8(io.BytesIO(data), path, reading.encoding))
+            return read_tar(stream, path, keys, lambda data: _utf8(io.BytesIO(data), path, reading.encoding))
         case "megatron":
             return read_megatron(stream, path)
     blocks = _utf8(stream, path, reading.encoding)
     match file.format:
+        case "lines":
+            return read_lines(blocks, path)
         case "json":
-            return read_json(blocks, path, key)
+            return read_json(blocks, path, keys)
         case "csv" | "tsv":
-            return read_csv(blocks, path, key, "," if file.format == "csv" else "\t")
+            return read_csv(blocks, path, keys, "," if file.format == "csv" else "\t")
     return _read_text(blocks, path, reading)
 
 
@@ -119,7 +133,7 @@ def _read_text(blocks: Iterator[bytes], path: str, reading: Reading) -> Iterator
     head, start = next(blocks, b""), Piece("text", b"", path, 1)
     if b"\0" in head and not _is_utf8(head):
         return iter([start.bad("this is a binary file, not text")])
-    if not reading.format and head.startswith(b"{") and _is_record(head.partition(b"\n")[0], reading.text_key):
+    if not reading.format and head.startswith(b"{") and _is_record(head.partition(b"\n")[0], reading):
         raise UserError(
             f"{path} is named like plain text but starts like JSON Lines; "
             "say which it is with --format json or --format text"
@@ -127,9 +141,9 @@ def _read_text(blocks: Iterator[bytes], path: str, reading: Reading) -> Iterator
     return cut_text(itertools.chain([head], blocks), start)
 
 
-def _is_record(line: bytes, key: str) -> bool:
-    try:
-        line_text(line, key)
-    except BadRecord:
-        return False
-    return True
+def _is_record(line: bytes, reading: Reading) -> bool:
+    for keys in reading.keys, *FIELDS.values():
+        with suppress(BadRecord):
+            line_text(line, keys)
+            return True
+    return False

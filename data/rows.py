@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .dataset import Tokens
+from .catalog import Catalog
+from .packing import Packed
+from .tokens import Tokens
 
 UNSCORED = -100
 
@@ -45,3 +47,16 @@ def fill_text(rows: Rows, tokens: Tokens, ranges: dict[int, Sequence[tuple[int, 
             rows.inputs[places, column : column + length] = piece[:, :-1]
             rows.targets[places, column : column + length] = piece[:, 1:]
             column += length
+
+
+def fill_pairs(rows: Rows, tokens: Tokens, catalog: Catalog, places: list[int], pairs: Packed) -> None:
+    """`places`, which must rise, says where in `rows` each of the packed rows goes."""
+    assert rows.segments is not None and rows.sources is not None and rows.source_segments is not None
+    read = tokens.read(zip(catalog.starts(pairs.number).tolist(), pairs.lengths.sum(axis=1).tolist(), strict=True))
+    side_of_token = np.repeat(np.tile([0, 1], len(pairs.row)), pairs.lengths.ravel())
+    for side, (ids, segments) in enumerate([(rows.sources, rows.source_segments), (rows.targets, rows.segments)]):
+        used = np.bincount(np.array(places, np.int64)[pairs.row], pairs.lengths[:, side], len(ids))
+        filled, chosen = np.arange(ids.shape[1]) < used[:, None], np.flatnonzero(side_of_token == side)
+        ids[filled], segments[filled] = read[chosen], np.repeat(pairs.segment, pairs.lengths[:, side])
+        if side:
+            rows.inputs[filled] = read[chosen - 1]  # A target comes after its source's eos.

@@ -1,13 +1,13 @@
-"""Reading tables, in which one column holds the text: CSV, TSV and Parquet."""
+"""Reading tables, in which each field of a record is a column: CSV, TSV and Parquet."""
 
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from ..configs import UserError
-from .pieces import CHUNK, LONGEST_RECORD, BadRecord, Piece, find_key, no_such_field, to_utf8, too_long
+from .pieces import CHUNK, LONGEST_RECORD, SEPARATOR, BadRecord, Piece, find_key, no_such_field, to_utf8, too_long
 
 _DELIMITERS = ",;\t|"
 _HEAD_LINES = 1000  # From which the dialect is told.
@@ -18,21 +18,21 @@ class _Header(NamedTuple):
     lines: int  # Up to and including it; 0 if the table has none.
     delimiter: str
     names: list[str]
-    column: int
+    columns: list[int]
 
 
-def read_csv(blocks: Iterator[bytes], path: str, key: str, usual_delimiter: str) -> Iterator[Piece]:
-    """`key` names a column of the header, or is `column:N` for a file that has no header."""
+def read_csv(blocks: Iterator[bytes], path: str, keys: Sequence[str], usual_delimiter: str) -> Iterator[Piece]:
+    """A key names a column of the header, or is `column:N` for a file that has no header."""
     csv.field_size_limit(LONGEST_RECORD)
     lines = _lines(blocks, path)
     head = list(itertools.islice(lines, _HEAD_LINES))
     if not any(line.strip() for line in head):
         return
     delimiters = usual_delimiter + _DELIMITERS
-    if numbered := re.fullmatch(r"column:([1-9]\d{0,5})", key):
+    if numbered := re.fullmatch(r"column:([1-9]\d{0,5})", keys[0]):
         header = _without_header(head, delimiters, int(numbered[1]) - 1)
     else:
-        header = _find_header(head, path, key, delimiters)
+        header = _find_header(head, path, keys, delimiters)
     rows = csv.reader(itertools.chain(head[header.lines :], lines), **_dialect(head, header))
     while True:
         piece = Piece("text", b"", path, header.lines + rows.line_num + 1)
@@ -40,7 +40,7 @@ def read_csv(blocks: Iterator[bytes], path: str, key: str, usual_delimiter: str)
             if (row := next(rows, None)) is None:
                 return
             if (_filled(row) or row == [""]) and not _repeats(row, header):  # `""` is an empty document.
-                yield piece._replace(data=_cell(row, header))
+                yield piece._replace(data=_cells(row, header))
         except csv.Error as error:
             yield piece.bad(f"the row's quotation marks do not pair up ({error})")
         except BadRecord as cause:
@@ -68,15 +68,21 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter), [])
 
 
-def _find_header(head: list[str], path: str, key: str, delimiters: str) -> _Header:
-    """The first line that names the column and has only titles, which are narrower, above it."""
+def _find_columns(names: list[str], keys: Sequence[str]) -> list[int]:
+    """Empty unless every key has its column."""
+    columns = [column for key in keys if (column := find_key(names, key)) is not None]
+    return columns if len(columns) == len(keys) else []
+
+
+def _find_header(head: list[str], path: str, keys: Sequence[str], delimiters: str) -> _Header:
+    """The first line that names the columns and has only titles, which are narrower, above it."""
     top = head[:_TITLE_LINES]
     found: _Header | None = None
     for number, line in enumerate(top):
         candidates = [
-            _Header(number + 1, delimiter, names, column)
+            _Header(number + 1, delimiter, names, columns)
             for delimiter in delimiters
-            if (column := find_key(names := _split(line, delimiter), key)) is not None
+            if (columns := _find_columns(names := _split(line, delimiter), keys))
             and all(_filled(_split(title, delimiter)) < max(_filled(names), 2) for title in top[:number])
         ]
         widest = max(candidates, key=lambda header: (_filled(header.names), len(header.names)), default=None)
@@ -87,9 +93,11 @@ def _find_header(head: list[str], path: str, key: str, delimiters: str) -> _Head
             break
     if not found:
         names = max((_split(line, d) for line in top[:3] for d in delimiters), key=_filled)
-        raise UserError(f"{path}: {no_such_field(names, key)}, or with no header its number (column:1)")
-    if found.names.count(found.names[found.column]) > 1:
-        raise UserError(f"{path}, line {found.lines}: two columns are named {key!r}; rename one")
+        headerless = ", or with no header its number (column:1)" if len(keys) == 1 else ""
+        raise UserError(f"{path}: {no_such_field(names, keys)}{headerless}")
+    for key, column in zip(keys, found.columns, strict=True):
+        if found.names.count(found.names[column]) > 1:
+            raise UserError(f"{path}, line {found.lines}: two columns are named {key!r}; rename one")
     if len(found.names) == 1:  # Then the header shows no delimiter, and a spreadsheet quotes only its own.
         unused = (d for d in delimiters if all(len(row) < 2 for row in csv.reader(head[found.lines :], delimiter=d)))
         return found._replace(delimiter=next(unused, found.delimiter))
@@ -101,8 +109,8 @@ def _without_header(head: list[str], delimiters: str, column: int) -> _Header:
     for delimiter in delimiters:
         rows = list(itertools.islice(filter(_filled, csv.reader(head, delimiter=delimiter)), _TITLE_LINES))
         if len({len(row) for row in rows}) == 1 and len(rows[0]) > 1:
-            return _Header(0, delimiter, ["?"] * len(rows[0]), column)
-    return _Header(0, delimiters[0], ["?"] * (column + 1), column)
+            return _Header(0, delimiter, ["?"] * len(rows[0]), [column])
+    return _Header(0, delimiters[0], ["?"] * (column + 1), [column])
 
 
 def _dialect(head: list[str], header: _Header) -> dict[str, Any]:
@@ -123,38 +131,43 @@ def _repeats(row: list[str], header: _Header) -> bool:
     return bool(header.lines) and len(row) > 1 and [row[0].removeprefix("\ufeff"), *row[1:]] == header.names
 
 
-def _cell(row: list[str], header: _Header) -> bytes:
+def _cells(row: list[str], header: _Header) -> bytes:
     names = header.names
-    named = max([header.column, *(number for number, name in enumerate(names) if name.strip())]) + 1
+    named = max([*header.columns, *(number for number, name in enumerate(names) if name.strip())]) + 1
     if len(row) < named or any(map(str.strip, row[len(names) :])):
         raise BadRecord(
             f"the row has {len(row)} fields instead of {named}; text that holds {header.delimiter!r} "
             "or a line break must be in double quotes"
         )
-    return to_utf8(row[header.column])
+    return SEPARATOR.join([to_utf8(row[column]) for column in header.columns])
 
 
-def read_parquet(stream: BinaryIO, path: str, key: str) -> Iterator[Piece]:
+def read_parquet(stream: BinaryIO, path: str, keys: Sequence[str]) -> Iterator[Piece]:
     import pyarrow
 
     try:
-        for row, text in enumerate(_parquet_column(stream, path, key), 1):
-            piece = Piece("text", text or b"", path, row, "row")
-            yield piece.bad(f"the field {key!r} must be a string, not null") if text is None else piece
+        for row, fields in enumerate(_parquet_rows(stream, path, keys), 1):
+            if None in fields:
+                cause = f"the field {keys[fields.index(None)]!r} must be a string, not null"
+                yield Piece("text", b"", path, row, "row").bad(cause)
+            else:
+                yield Piece("text", SEPARATOR.join(fields), path, row, "row")
     except pyarrow.ArrowException as error:
         raise UserError(f"cannot read {path} as Parquet: {error}") from None
 
 
-def _parquet_column(stream: BinaryIO, path: str, key: str) -> Iterable[bytes | None]:
+def _parquet_rows(stream: BinaryIO, path: str, keys: Sequence[str]) -> Iterable[tuple[Any, ...]]:
     import pyarrow
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=CHUNK, pre_buffer=False)
-    if (number := find_key(table.schema_arrow.names, key)) is None:
-        raise UserError(f"{path}: {no_such_field(table.schema_arrow.names, key)}")
-    field = table.schema_arrow.field(number)
-    kind = field.type.value_type if pyarrow.types.is_dictionary(field.type) else field.type
-    if str(kind) not in ("string", "large_string", "string_view", "binary", "large_binary"):
-        raise UserError(f"{path}: the field {key!r} must hold strings, not {kind}")
-    for batch in table.iter_batches(batch_size=128, columns=[field.name], use_threads=False):
-        yield from batch.column(0).cast(kind).cast(pyarrow.large_binary()).to_pylist()
+    if not (columns := _find_columns(table.schema_arrow.names, keys)):
+        raise UserError(f"{path}: {no_such_field(table.schema_arrow.names, keys)}")
+    kinds = {}
+    for field in map(table.schema_arrow.field, columns):
+        kind = kinds[field.name] = field.type.value_type if pyarrow.types.is_dictionary(field.type) else field.type
+        if str(kind) not in ("string", "large_string", "string_view", "binary", "large_binary"):
+            raise UserError(f"{path}: the field {field.name!r} must hold strings, not {kind}")
+    for batch in table.iter_batches(batch_size=128, columns=list(kinds), use_threads=False):
+        texts = [batch[name].cast(kind).cast(pyarrow.large_binary()).to_pylist() for name, kind in kinds.items()]
+        yield from zip(*texts, strict=True)

@@ -1,9 +1,14 @@
 """A dataset's validation split as rows, in which no token is scored twice."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
+import numpy as np
+
+from .corpus import Corpus
 from .dataset import Dataset
-from .rows import UNSCORED, Rows, fill_text
+from .packing import Packed, Packing
+from .rows import UNSCORED, Rows, fill_pairs, fill_text
 
 
 class Validation:
@@ -11,26 +16,50 @@ class Validation:
 
     With `streams`, the split or its first `limit_tokens` is cut into that many runs of text, and row
     `segment * streams + stream` continues the row of the segment before.
+
+    Of pairs only the targets are scored, and `source_len` is by default that of this dataset alone.
     """
 
     def __init__(
-        self, dataset: Dataset, *, seq_len: int, limit_tokens: int | None = None, streams: int | None = None
+        self,
+        dataset: Dataset,
+        *,
+        seq_len: int,
+        limit_tokens: int | None = None,
+        streams: int | None = None,
+        source_len: int | None = None,
     ) -> None:
         self._dataset, self._seq_len, self._streams = dataset, seq_len, streams
         self._split = dataset.splits["valid"]
-        self.tokens = len(self._split) if limit_tokens is None else min(len(self._split), limit_tokens)
-        abreast = streams or 1
-        self._count = -(-self.tokens // (abreast * seq_len)) * abreast
+        self._source_len = Corpus([dataset], [1]).source_side(seq_len, source_len, bool(streams))
+        if self._source_len:
+            self._packing = Packing(*dataset.catalogs["valid"].table, (self._source_len, seq_len))
+            self._count = len(self._packing)
+            if limit_tokens is not None:
+                self._count = min(self._count, -(-limit_tokens // seq_len))
+            self.tokens = int(self._pairs(range(self._count)).lengths[:, 1].sum())
+        else:
+            self.tokens = len(self._split) if limit_tokens is None else min(len(self._split), limit_tokens)
+            abreast = streams or 1
+            self._count = -(-self.tokens // (abreast * seq_len)) * abreast
 
     def __len__(self) -> int:
         return self._count
 
     def rows(self, rows: range) -> Rows:
         """Rows past the last are unscored, like the tail of a row that is not full."""
-        result = Rows.blank(len(rows), self._dataset.manifest.vocabulary.eos_id, self._seq_len)
+        result = Rows.blank(len(rows), self._dataset.manifest.vocabulary.eos_id, self._seq_len, self._source_len)
         numbers = {place: row for place, row in enumerate(rows) if row < self._count}
-        fill_text(result, self._split, {place: [self._range(row)] for place, row in numbers.items()})
+        if self._source_len:
+            pairs = self._pairs(numbers.values())
+            fill_pairs(result, self._split, self._dataset.catalogs["valid"], list(numbers), pairs)
+        else:
+            fill_text(result, self._split, {place: [self._range(row)] for place, row in numbers.items()})
         return result
+
+    def _pairs(self, rows: Iterable[int]) -> Packed:
+        numbers = np.fromiter(rows, np.int64)
+        return self._packing.pairs(numbers, np.zeros(len(numbers), np.uint64))
 
     def _range(self, row: int) -> tuple[int, int]:
         width = self._seq_len

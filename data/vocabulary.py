@@ -18,7 +18,7 @@ from .dataset import Dataset
 from .fragments import count_fragments
 from .inputs import InputFile
 from .manifest import MANIFEST
-from .pieces import Piece, Reading, documents
+from .pieces import SEPARATOR, Piece, Reading, documents
 from .progress import show_progress
 from .readers import in_chunks, read_file
 from .subwords import RESERVED, train_sentencepiece, training_cuts
@@ -123,7 +123,7 @@ def _heads(files: list[InputFile], reading: Reading, share: float, advance: Call
 
 
 def _count_fragments(pieces: Iterator[Piece]) -> Counter[bytes]:
-    return count_fragments([piece.data for piece in pieces], training_cuts())
+    return count_fragments([text for piece in pieces for text in piece.data.split(SEPARATOR)], training_cuts())
 
 
 def _subwords(counts: Counter[bytes], vocab_size: int | None, files: list[InputFile]) -> Tokenizer:
@@ -143,7 +143,7 @@ def _subwords(counts: Counter[bytes], vocab_size: int | None, files: list[InputF
 def _count_whole_words(pieces: Iterator[Piece]) -> Counter[bytes]:
     counts: Counter[bytes] = Counter()
     for piece in pieces:
-        counts.update(piece.data.split())
+        counts.update(piece.data.replace(SEPARATOR, b" ").split())
         counts[b"\n"] += piece.data.count(b"\n")
     return +counts
 

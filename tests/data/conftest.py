@@ -1,6 +1,8 @@
+import io
 import itertools
 import json
 import random
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +62,34 @@ def write_jsonl():
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def write_pairs():
+    def write(path, pairs):
+        path.write_text("".join(json.dumps({"source": source, "target": target}) + "\n" for source, target in pairs))
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def as_tar():
+    def pack(members):
+        file = io.BytesIO()
+        with tarfile.open(fileobj=file, mode="w") as tar:
+            for name, data in members.items():
+                header = tarfile.TarInfo(name)
+                header.size = len(data)
+                tar.addfile(header, io.BytesIO(data))
+        return file.getvalue()
+
+    return pack
+
+
+@pytest.fixture(scope="session")
+def pairs():
+    return lambda path, split="train": [(record["source"], record["target"]) for record in dump(path, split)]
 
 
 @pytest.fixture(scope="session")

@@ -103,7 +103,8 @@ def test_verify_checks_every_byte_of_every_file(folder, name):
     [
         ('"version": 1', '"version": 2', "format version 2.*upgrade"),
         ('"version": 1,\n "records"', '"version": 2, "renamed"', "format version 2.*upgrade"),
-        ('"text"', '"pairs"', "pairs records.*upgrade"),
+        ('"text"', '"sounds"', "sounds records.*upgrade"),
+        ('"text"', '"pairs"', "damaged"),
         ('"train-00000.tar"', '"../train-00000.tar"', "not the name of a file inside"),
         ('"vocabulary.json"', '"/vocabulary.json"', "not the name of a file inside"),
         ('"tokens": 1000', '"tokens": 999', "damaged"),

@@ -48,16 +48,6 @@ def as_parquet(texts):
     return file.getvalue()
 
 
-def as_tar(members):
-    file = io.BytesIO()
-    with tarfile.open(fileobj=file, mode="w") as tar:
-        for name, data in members.items():
-            header = tarfile.TarInfo(name)
-            header.size = len(data)
-            tar.addfile(header, io.BytesIO(data))
-    return file.getvalue()
-
-
 @pytest.fixture
 def read(tmp_path, prepare_all, texts):
     def run(name, data, **options):
@@ -68,7 +58,7 @@ def read(tmp_path, prepare_all, texts):
 
 
 @pytest.mark.slow
-def test_the_same_documents_in_every_format_give_the_same_dataset(tmp_path, prose, awkward, contents, texts):
+def test_the_same_documents_in_every_format_give_the_same_dataset(tmp_path, prose, awkward, contents, texts, as_tar):
     corpus = awkward + prose(150)
     files = {
         "a.jsonl": as_jsonl(corpus),
@@ -163,6 +153,14 @@ def test_plain_text_is_one_exact_document_in_any_declared_encoding(read):
     assert read("f.txt", JSONL, format="json") == EXPECTED
 
 
+def test_as_bytes_a_plain_text_may_be_cut_inside_a_character(tmp_path, prepare_all, tokens):
+    data = ("天下😀" * 500_000).encode()[1:-1]  # With no spaces or line ends, and long enough to be encoded in pieces.
+    (tmp_path / "cut").write_bytes(data)
+    assert tokens(prepare_all(tmp_path / "cut")) == [*data, 256]
+    with pytest.raises(UserError, match="not UTF-8"):
+        prepare_all(tmp_path / "cut", tokenizer="words")
+
+
 def test_utf8_files_stay_utf8_beside_those_that_need_an_encoding(read):
     assert read("a.txt", "café", encoding="cp1252") == read("b.txt", b"caf\xe9", encoding="cp1252") == ["café"]
 
@@ -205,10 +203,10 @@ def test_records_survive_any_division_of_their_file_into_blocks(texts, size):
         return iter([data[:12], *(data[at : at + size] for at in range(12, len(data), size))])
 
     for pieces in (
-        read_json(blocks(as_jsonl(texts).replace(b"\n", b"\r\n")), "a", "text"),
-        read_json(blocks(as_array(texts)), "a", "text"),
-        read_csv(blocks(as_table(texts)), "a", "text", ","),
-        read_csv(blocks(as_table(texts, "\t")), "a", "text", "\t"),
+        read_json(blocks(as_jsonl(texts).replace(b"\n", b"\r\n")), "a", ["text"]),
+        read_json(blocks(as_array(texts)), "a", ["text"]),
+        read_csv(blocks(as_table(texts)), "a", ["text"], ","),
+        read_csv(blocks(as_table(texts, "\t")), "a", ["text"], "\t"),
     ):
         assert [piece.data.decode() for piece in documents(pieces, Reading())] == texts
 
@@ -250,7 +248,7 @@ def test_bad_input_is_refused_with_the_file_the_line_and_the_cause(read, name, d
 
 
 @pytest.mark.slow
-def test_a_tar_that_is_cut_short_or_has_no_text_is_refused(read):
+def test_a_tar_that_is_cut_short_or_has_no_text_is_refused(read, as_tar):
     data = as_tar({"a.v1.txt": b"one", "a.v2.txt": b"two", "._a.v2.txt": b"\xff"})
     assert read("whole.tar", data) == ["one", "two"]
     for size in 1024, 1100, 1537:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from manyheads.configs import Failure, UserError
-from manyheads.data import Batches, Dataset, Validation, describe, open_corpus, remote
+from manyheads.data import Batches, Dataset, Validation, describe, open_corpus, prepare, remote
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -80,6 +80,16 @@ def run(tmp_path):
         return np.concatenate([*(batches.rows(step, range(16))[:2] for step in range(steps)), valid[:2]], axis=1)
 
     return rows
+
+
+def test_pairs_from_a_server_are_those_from_the_disk(server, tmp_path, write_pairs):
+    source = write_pairs(tmp_path / "a.jsonl", [(f"{n}" * (n % 7), f"{n}" * (n % 5)) for n in range(500)])
+    prepare([source], server.folder / "pairs", tokenizer="bytes", workers=1)
+    far, near = (
+        Batches(open_corpus({f"{root}/pairs": 1}, cache_dir=str(tmp_path / "cache")), seq_len=32, batch=4, seed=0)
+        for root in (server.url, server.folder)
+    )
+    assert all(map(np.array_equal, far.rows(9, range(4)), near.rows(9, range(4))))
 
 
 def test_a_server_that_drops_connections_part_way_gives_the_same_batches_as_the_disk(server, run):

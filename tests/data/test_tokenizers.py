@@ -1,5 +1,6 @@
 import io
 import json
+import lzma
 
 import numpy as np
 import pytest
@@ -133,11 +134,14 @@ def test_whole_words_keep_line_ends_and_may_number_more_than_65535(tmp_path, pre
 
 
 @pytest.mark.slow
-def test_wikitext_has_its_published_counts(shared, tmp_path):
+def test_wikitext_has_its_published_counts_and_its_commonest_words_first(shared, tmp_path, tokens):
     source = shared / "wikitext-2"
     result = prepare([source / "train.txt.xz"], tmp_path, valid=[source / "valid.txt.xz"], tokenizer="words")
     # Ours has one more token, and one more type: the eos that ends the file.
     assert (result["tokens"], result["valid_tokens"], result["vocab_size"]) == (2_088_629, 217_647, 33_279)
+    counts = np.bincount(tokens(tmp_path))
+    assert counts[1] == lzma.decompress((source / "train.txt.xz").read_bytes()).split().count(b"<unk>")
+    assert (np.diff(counts[2:]) <= 0).all()
 
 
 @pytest.mark.slow
