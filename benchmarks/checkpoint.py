@@ -27,7 +27,7 @@ from manyheads.train.checkpoints import Checkpoints
 from manyheads.train.machine import open_machine
 from manyheads.train.metrics import Metrics
 from manyheads.train.state import RunState
-from manyheads.train.task import CausalTask
+from manyheads.train.task import NextTokenTask
 from manyheads.train.trainer import Trainer
 
 KEYS = ["model.vocab_size=50257", "data.seq_len=64", "train.batch=2", "train.steps=2M", "train.compile=false"]
@@ -45,7 +45,7 @@ def pauses(config: Config) -> None:
     (config, corpus), run = preflight.check_training(config), Path(config.run.dir)
     run.mkdir()
     with open_machine(config) as machine:
-        task, batches = CausalTask(config, corpus.eos_id, machine.mesh.device), RunState().batches(config, corpus)
+        task, batches = NextTokenTask(config, corpus.eos_id, machine.mesh.device), RunState().batches(config, corpus)
         trainer, batch = Trainer(config, machine, task), task.batch(batches.rows(0, range(2)), 2)
         checkpoints = Checkpoints(config, corpus, batches, trainer, Metrics(run, {}))
         engine, master = trainer.zero._engine, trainer.zero.master

@@ -14,14 +14,14 @@ from manyheads.configs.arithmetic import flops_per_token
 from manyheads.train import preflight
 from manyheads.train.machine import open_machine
 from manyheads.train.state import RunState
-from manyheads.train.task import CausalTask
+from manyheads.train.task import NextTokenTask
 from manyheads.train.trainer import Trainer
 
 if __name__ == "__main__":
     config, corpus = preflight.open_data(load_config(sys.argv[1], sys.argv[2:]))
     with open_machine(config) as machine:
         task, layout, gpu = (
-            CausalTask(config, corpus.eos_id, machine.mesh.device),
+            NextTokenTask(config, corpus.eos_id, machine.mesh.device),
             machine.layout,
             torch.cuda.is_available(),
         )

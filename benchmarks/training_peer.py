@@ -54,7 +54,7 @@ def valid_loss(model: LlamaForCausalLM, config: Config, corpus: Corpus) -> float
     nats = 0.0
     for first in range(0, len(split), 8):
         rows = split.rows(range(first, min(first + 8, len(split))))
-        inputs, targets = (torch.from_numpy(array).to(model.device) for array in rows)
+        inputs, targets = (torch.from_numpy(array).to(model.device) for array in rows[:2])
         with torch.compiler.set_stance("force_eager"):
             logits = model(inputs).logits.float()
         nats += F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum").item()

@@ -16,7 +16,7 @@ class Box(NamedTuple):
     values: Tensor
 
 
-# Boxes by what they hold: "weights", or one of the optimizer's moments.
+# Boxes by what they hold: "weights", one of the optimizer's moments, or "memory".
 Boxes = dict[str, list[Box]]
 
 

@@ -89,7 +89,7 @@ class Saver:
         reports: list[Any] = [None] * self._mesh.world.size
         try:
             partial.mkdir(parents=True, exist_ok=True)
-            report = [self._write_file(partial, kind, boxes) for kind, boxes in snapshot.items() if boxes]
+            report = [write_boxes(partial, kind, self._mesh.rank, boxes) for kind, boxes in snapshot.items() if boxes]
         except (OSError, SafetensorError) as error:
             report = f"rank {self._mesh.rank}: {error}"
         dist.gather_object(report, reports if self._mesh.rank == 0 else None, 0, group)
@@ -99,7 +99,7 @@ class Saver:
             problem[0] = next((report for report in reports if isinstance(report, str)), None)
             try:
                 if not problem[0]:
-                    _commit(folder, manifest, [written for report in reports for written in report], files)
+                    commit(folder, manifest, [written for report in reports for written in report], files)
             except OSError as error:
                 problem[0] = str(error)
             shutil.rmtree(partial, ignore_errors=True)
@@ -107,21 +107,23 @@ class Saver:
         if problem[0]:
             raise Failure(f"could not save {folder} ({problem[0]}); the checkpoints before it are intact")
 
-    def _write_file(self, partial: Path, kind: str, boxes: list[Box]) -> tuple[str, str, store.File, list[Any]]:
-        path = partial / f"{kind}-{self._mesh.rank:05d}.safetensors"
-        save_file({piece_key(box.name, box.corner): box.values for box in boxes}, path)
-        # safetensors makes its files private, whatever the umask.
-        path.chmod(partial.stat().st_mode & 0o666)
-        store.sync(path)
-        pieces = [(box.name, box.whole, box.corner, tuple(box.values.shape)) for box in boxes]
-        return kind, path.name, store.describe_file(path), pieces
+
+def write_boxes(partial: Path, kind: str, number: int, boxes: list[Box]) -> tuple[str, str, store.File, list[Any]]:
+    """One file of a checkpoint, and what `commit` needs to know of it."""
+    path = partial / f"{kind}-{number:05d}.safetensors"
+    save_file({piece_key(box.name, box.corner): box.values for box in boxes}, path)
+    # safetensors makes its files private, whatever the umask.
+    path.chmod(partial.stat().st_mode & 0o666)
+    store.sync(path)
+    pieces = [(box.name, box.whole, box.corner, tuple(box.values.shape)) for box in boxes]
+    return kind, path.name, store.describe_file(path), pieces
 
 
 def piece_key(name: str, corner: tuple[int, ...]) -> str:
     return f"{name}@{','.join(map(str, corner))}"
 
 
-def _commit(folder: Path, manifest: store.Manifest, written: list[Any], files: dict[str, bytes]) -> None:
+def commit(folder: Path, manifest: store.Manifest, written: list[Any], files: dict[str, bytes]) -> None:
     index: dict[str, dict[str, Any]] = {}
     described = {}
     for kind, file_name, described[file_name], pieces in written:

@@ -10,6 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 # The default of a key whose value follows from other keys. It is negative, so no user can set it.
 DERIVED = -1
+# Stands in for a dataset's vocabulary where there is no dataset.
+ASSUMED_VOCABULARY = 32_768
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _COUNT = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?(?:e\+?\d{1,2})?)\s*([kmbt]?)")
@@ -35,6 +37,11 @@ def _switch(value: Any) -> Any:
     return words.get(_lower(value), _lower(value)) if isinstance(value, str) else value
 
 
+def _items(value: Any) -> Any:
+    """Read [1, 2] and 1,2 alike."""
+    return re.findall(r"[^\s,()\[\]]+", value) if isinstance(value, str) else value
+
+
 def user_path(path: str | Path) -> Path:
     """With ~ expanded. Unlike pathlib, this leaves an unknown ~name as it is, for the caller's error to name."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
@@ -56,6 +63,7 @@ def builtin_or_plugin(*names: str) -> BeforeValidator:
 
 
 AnyCase = BeforeValidator(_lower)
+Items = BeforeValidator(_items)
 Switch = BeforeValidator(_switch)
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_count)]
 Size = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_count)]

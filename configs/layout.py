@@ -51,11 +51,11 @@ def lay_out(config: Config, ranks: int, largest_micro_batch: int) -> Layout:
     # The interleaved schedule runs its micro-batches in equal rounds.
     while schedule == "interleaved" and micro_batches % max(1, micro_batches // parallel.pipeline):
         micro_batches += 1
-    costs = [layer_flops(config.model, layer, config.data.seq_len) for layer in range(config.model.layers + 2)]
+    costs = [layer_flops(config.model, layer, config.data.seq_len) for layer in range(config.model.blocks + 2)]
     if not _head_can_stand_alone(config):
         costs[-2:] = [sum(costs[-2:])]
     starts = balance(costs, _stage_count(config, parallel.pipeline))
-    stages = tuple(range(start, stop) for start, stop in pairwise([*starts, config.model.layers + 2]))
+    stages = tuple(range(start, stop) for start, stop in pairwise([*starts, config.model.blocks + 2]))
     micro_batch = -(-rows // micro_batches)
     return Layout(data, parallel.pipeline, parallel.tensor, parallel.zero, schedule, stages, micro_batch, micro_batches)
 
@@ -111,7 +111,7 @@ def _problem(config: Config, ranks: int, tensor: int, pipeline: int) -> str | No
     if model.heads % tensor:
         options = one_of(divisors(model.heads))
         return f"model.heads={model.heads} cannot be split over parallel.tensor={tensor}; use {options}"
-    if (stages := _stage_count(config, pipeline)) > model.layers + 1 + _head_can_stand_alone(config):
+    if (stages := _stage_count(config, pipeline)) > model.blocks + 1 + _head_can_stand_alone(config):
         return f"model.layers={model.layers} is too few to fill the {stages} stages of parallel.pipeline={pipeline}"
     if ranks % (tensor * pipeline):
         return (
@@ -128,4 +128,4 @@ def _stage_count(config: Config, pipeline: int) -> int:
 
 def _head_can_stand_alone(config: Config) -> bool:
     """A tied head without a final norm has no weight of its own, and ZeRO needs one on every rank."""
-    return config.model.norm_place == "pre" or not config.model.tie_embeddings
+    return config.model.norm_place != "post" or not config.model.tie_embeddings

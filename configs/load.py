@@ -12,9 +12,10 @@ from pydantic import ValidationError
 
 from .derive import derive
 from .errors import UserError
-from .fields import user_path
+from .fields import ASSUMED_VOCABULARY, DERIVED, user_path
 from .parse import Dumper, Setting, read_file, read_mapping, read_override
 from .schema import SECTIONS, Config
+from .sizing import sized
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -31,12 +32,17 @@ _ALTERNATIVES |= {second: first for first, second in _ALTERNATIVES.items()}
 _LAPSES = {
     "model.width": ("model.ffn_width", "model.head_size", "optim.lr", "parallel.tensor", "parallel.pipeline"),
     "model.heads": ("model.head_size",),
+    "model.dropout": ("model.attention_dropout", "model.ffn_dropout"),
+    "model.memory": ("eval.memory", "eval.max_distance"),
+    "model.position": ("eval.max_distance",),
+    "data.seq_len": ("eval.max_distance",),
     "optim.name": ("optim.lr",),
     "train.steps": ("optim.warmup_steps", "optim.decay_steps"),
     "train.tokens": ("optim.warmup_steps", "optim.decay_steps"),
     "data.path": ("model.vocab_size",),
     "data.mix": ("model.vocab_size",),
 }
+_LAPSES["model.parameters"] = _LAPSES["model.width"] + _LAPSES["train.steps"]
 
 
 def load_config(name: str | Path = "demo", overrides: Overrides = ()) -> Config:
@@ -60,6 +66,10 @@ def config_from_dict(values: Mapping[str, Any], overrides: Overrides = ()) -> Co
     layers.add(read_mapping(values))
     layers.add(_read(overrides))
     return layers.build()
+
+
+def keys_of(overrides: Overrides) -> set[str]:
+    return {key for key, _, _ in _read(overrides)}
 
 
 def to_yaml(config: Config) -> str:
@@ -154,7 +164,23 @@ class _Layers:
             raise UserError("\n".join(_explain(problem) for problem in error.errors())) from None
         if "model.kv_heads" in self._from_presets:
             config = config.replace({"model.kv_heads": math.gcd(config.model.kv_heads, config.model.heads)})
-        return derive(config)
+        return self._dialled(config) if config.model.parameters else derive(config)
+
+    def _dialled(self, config: Config) -> Config:
+        fixed = self.values.keys() - self._from_presets
+        if fixed & {"train.steps", "train.tokens"}:
+            fixed |= {"train.steps", "optim.warmup_steps"}
+
+        def build(vocab_size: int) -> Config:
+            values = sized(config, config.model.parameters or 0, vocab_size, fixed) | {"model.parameters": None}
+            return derive(config.replace(values | ({"train.tokens": None} if "train.steps" in values else {})))
+
+        if config.model.vocab_size != DERIVED:
+            return build(config.model.vocab_size)
+        result = build(ASSUMED_VOCABULARY)
+        assumed = result.by_key()
+        result._resize = lambda size: {key: new for key, new in build(size).by_key().items() if new != assumed[key]}
+        return result
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Every config key, with its type, default and meaning. The defaults are the `decoder` recipe."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue
@@ -10,6 +11,7 @@ from .fields import (
     AnyCase,
     Count,
     Fraction,
+    Items,
     NotNegative,
     Positive,
     Section,
@@ -39,6 +41,8 @@ class DataConfig(Section):
     """Instead of `data.path`, a mapping of datasets to weights."""
     seq_len: Size = 256
     """Tokens per sequence."""
+    source_len: Size = DERIVED
+    """Tokens per sequence on the source side of pairs. Default: what fills both sides about equally."""
     mask_documents: bool = False
     """Keep attention from crossing between documents that are packed into one sequence."""
     skip_batches: Count = 0
@@ -54,8 +58,12 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
+    architecture: Annotated[Literal["decoder", "encoder-decoder"], AnyCase] = "decoder"
+    """A `decoder` continues text. An `encoder-decoder` turns the source of a pair into its target."""
+    parameters: Size | None = None
+    """The size dial (`300M`, embeddings included): sets the shape, batch, warm-up and length that you leave unset."""
     layers: Annotated[Size, Field(le=10_000)] = 4
-    """Number of blocks."""
+    """Number of blocks; in an encoder-decoder, of each stack."""
     width: Size = 256
     """Size of the residual stream."""
     heads: Size = DERIVED
@@ -68,24 +76,36 @@ class ModelConfig(Section):
     """Hidden size of the feed-forward. Default: 4 x width; for `swiglu` 2/3 of that, rounded up to 64."""
     vocab_size: Size = DERIVED
     """Rows of the embedding. Default: the dataset's vocabulary."""
-    position: Annotated[Literal["rope", "alibi", "sinusoidal", "learned", "none"], AnyCase] = "rope"
+    position: Annotated[Literal["rope", "alibi", "sinusoidal", "learned", "xl", "none"], AnyCase] = "rope"
     """How the model knows the order of tokens."""
     rope_base: Positive = 10_000
     """Base of the rotary wavelengths."""
+    rope_fraction: Annotated[float, Field(gt=0, le=1)] = 1
+    """The share of each head's features that RoPE turns."""
+    rope_stretch: Annotated[tuple[Positive, Positive, Positive], Items] | None = None
+    """Llama 3's `[factor, short, long]`: wavelengths above `long` tokens grow by `factor`, those below `short`
+    stay, and those between are blended."""
     max_positions: Size = DERIVED
     """Rows of the `learned` position table. Default: `data.seq_len`."""
     window: Size | None = None
     """A token attends to itself and at most `window - 1` tokens before it."""
+    memory: Count = 0
+    """Transformer-XL's recurrence: each block also attends to its inputs at this many tokens before the
+    sequence, and each row of the batch reads one contiguous stream."""
+    max_distance: Size | None = None
+    """With `xl` positions, greater distances count as this one."""
     norm: Annotated[Literal["rms", "layer"], AnyCase] = "rms"
     """RMSNorm or LayerNorm."""
-    norm_place: Annotated[Literal["pre", "post"], AnyCase] = "pre"
-    """Normalise the input of each branch, or the residual stream after it."""
+    norm_place: Annotated[Literal["pre", "post", "output"], AnyCase] = "pre"
+    """Normalise the input of each branch, the residual stream after it, or the branch's `output`."""
+    parallel_branches: bool = False
+    """The mixer and the feed-forward both read the block's input, as in GPT-NeoX."""
     norm_eps: Positive = 1e-6
     """Added to the variance."""
-    qk_norm: bool = True
-    """RMS-normalise each head's queries and keys."""
-    bias: bool = False
-    """Biases in the blocks' linear layers."""
+    qk_norm: Annotated[Literal[True, False, "wide"], Switch] = True
+    """RMS-normalise each head's queries and keys; `wide` normalises those of all heads together."""
+    bias: Annotated[Literal[True, False, "qkv", "attention", "ffn"], Switch] = False
+    """Biases in all of the blocks' linear layers, or only in those named."""
     mixer: Annotated[str, builtin_or_plugin("attention")] = "attention"
     """What mixes tokens: `attention`, or `package.module:Class` of your own."""
     mixer_options: dict[str, JsonValue] = Field(default={})
@@ -96,11 +116,44 @@ class ModelConfig(Section):
     """Keyword arguments for your own feed-forward."""
     tie_embeddings: bool = False
     """Share the input and output embeddings."""
+    adaptive_cutoffs: Annotated[tuple[Size, ...], Items] = ()
+    """Ids at which adaptive embeddings and softmax cut the vocabulary into clusters. Those past its end are
+    left out."""
+    adaptive_shrink: Size = 1
+    """Each cluster's embeddings are this many times narrower than the one's before."""
     dropout: Fraction = 0
     """Applied to the embeddings and to the output of each branch."""
-    init: Annotated[Literal["zero", "gpt2"], AnyCase] = "zero"
+    attention_dropout: Fraction = 0
+    """Applied to the attention weights."""
+    ffn_dropout: Fraction = 0
+    """Applied to the feed-forward's hidden units."""
+    init: Annotated[Literal["zero", "gpt2", "normal", "xavier"], AnyCase] = "zero"
     """`zero`: unit embeddings, fan-in matrices, and output projections that start at zero. `gpt2`: a standard
-    deviation of 0.02, divided by the root of 2 x layers for output projections."""
+    deviation of 0.02, divided by the root of 2 x layers for output projections. `normal`: 0.02 throughout.
+    `xavier`: a variance of 2 / (fan-in + fan-out)."""
+
+    @property
+    def encoder_blocks(self) -> int:
+        return self.layers if self.architecture == "encoder-decoder" else 0
+
+    @property
+    def blocks(self) -> int:
+        """Over both stacks. The encoder's come first."""
+        return self.encoder_blocks + self.layers
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.rope_fraction)
+
+    @property
+    def clusters(self) -> list[tuple[range, int]]:
+        """The ids and the embedding width of each adaptive cluster. Empty if the vocabulary is not cut."""
+        cuts = [cut for cut in self.adaptive_cutoffs if cut < self.vocab_size]
+        spans = enumerate(pairwise([0, *cuts, self.vocab_size] if cuts else []))
+        return [(range(*span), max(1, self.width // self.adaptive_shrink**index)) for index, span in spans]
+
+    def has_bias(self, place: Literal["qkv", "out", "ffn"]) -> bool:
+        return self.bias in (True, place) or (self.bias == "attention" and place != "ffn")
 
 
 class TrainConfig(Section):
@@ -110,6 +163,8 @@ class TrainConfig(Section):
     """Instead of `train.steps`, its length in tokens (`2e9` or `2B`), rounded up to a whole step."""
     batch: Size = 32
     """Sequences per optimizer step over the whole job."""
+    label_smoothing: Fraction = 0
+    """The share of each target that is spread evenly over the vocabulary. Evaluation does not smooth."""
     micro_batch: Size | None = None
     """Most sequences per forward pass on one rank. Default: what fits the device."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
@@ -137,14 +192,16 @@ class OptimConfig(Section):
     """`muon` updates the blocks' matrices with Muon and the rest with AdamW."""
     lr: Positive = DERIVED
     """Peak learning rate. Muon's updates are scaled to AdamW's size, so both take similar rates.
-    Default: 0.1 / sqrt(width) for Muon; 0.8 / width, at most 0.004, for AdamW."""
+    Default: 0.1 / sqrt(width) for Muon; 0.8 / width, at most 0.004, for AdamW; after post-norm blocks, 0.36 / width,
+    at most 0.002."""
     embedding_lr_scale: Positive = DERIVED
     """The input embeddings' rate as a multiple of `optim.lr`. Default: sqrt(width) for unit embeddings,
     else 1."""
     schedule: Annotated[Literal["wsd", "cosine", "inverse_sqrt"], AnyCase] = "wsd"
     """What follows the warm-up: a constant rate and then a linear decay, a cosine, or 1 / sqrt(step)."""
     warmup_steps: Count = DERIVED
-    """Steps of linear warm-up. Default: a twentieth of the run, at most 1,000."""
+    """Steps of linear warm-up. Default: a twentieth of the run, at most 1,000; with post-norm blocks, a
+    fifth, at most 4,000."""
     decay_steps: Count = DERIVED
     """Length of `wsd`'s final decay. Default: 40% of the run."""
     final_lr_scale: Annotated[float, Field(ge=0, le=1)] = 0
@@ -198,6 +255,22 @@ class EvalConfig(Section):
     """Score only this many validation tokens of each dataset."""
     prompt: Text | None = None
     """When training ends, continue this text as a sample."""
+    memory: Count | None = None
+    """`model.memory` for evaluating and generating, where it may be longer."""
+    max_distance: Size | None = None
+    """`model.max_distance` for evaluating and generating."""
+    same_length: bool = False
+    """With a memory, every token attends to exactly as many tokens as the memory holds, wherever it is in its
+    sequence."""
+    seq_len: Size | None = None
+    """`data.seq_len` for evaluating. Under `eval.same_length` it changes only the speed, and by default is as
+    long as the memory."""
+    streams: Size = 10
+    """With a memory, the contiguous parts in which a validation split is read, each from an empty memory."""
+    beams: Count = 4
+    """The beams with which `eval` translates pairs for BLEU; 0 for no BLEU."""
+    length_penalty: NotNegative = 0.6
+    """Beam search divides log-probabilities by ((5 + length) / 6) to this power."""
 
 
 class LogConfig(Section):
@@ -218,12 +291,20 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
     slurm: SlurmConfig = SlurmConfig()
+    # Under the size dial, the values that change with the size of the vocabulary, as long as that is not known.
+    _resize: Callable[[int], dict[str, Any]] | None = None
+
+    def with_vocabulary(self, size: int) -> Self:
+        """A copy for a dataset's vocabulary, where `model.vocab_size` was left to it."""
+        config = self.replace((self._resize(size) if self._resize else {}) | {"model.vocab_size": size})
+        config._resize = None
+        return config
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Plain values by section, with None for what has not been derived yet."""
         return {
             name: {key: None if value == DERIVED else value for key, value in section.items()}
-            for name, section in self.model_dump().items()
+            for name, section in self.model_dump(mode="json").items()
         }
 
     def by_key(self) -> dict[str, Any]:

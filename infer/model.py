@@ -1,9 +1,11 @@
 """A trained model on one device, with its tokenizer."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +14,17 @@ from ..checkpoint import store
 from ..checkpoint.load import load_weights, weight_files
 from ..checkpoint.trust import require_known_plugins
 from ..configs import Config, UserError, config_from_dict
+from ..configs.derive import for_evaluation
 from ..data import Tokenizer, load_tokenizer
 from ..model import Batch, Cache, Network
 from ..parallel.devices import choose_dtype, gpu_count
 from ..parallel.part import build_part
+from .beams import beam_search
+from .decoding import Decoding
 from .sampling import Sampling
+
+# Tokens of the sources, times beams, that are searched together.
+_SEARCH_TOKENS = {"cpu": 2**13, "cuda": 2**16}
 
 
 @dataclass
@@ -25,45 +33,94 @@ class Model:
     network: Network
     tokenizer: Tokenizer
 
-    def generate(
+    @property
+    def longest(self) -> int:
+        """The most tokens that have a position."""
+        return self.config.model.max_positions if self.config.model.position == "learned" else sys.maxsize
+
+    def generate(self, prompt: str, max_tokens: int = 200, **options: Any) -> str:
+        """The text that follows `prompt`, or translates it, up to its end or `max_tokens`."""
+        return next(self.generate_each([prompt], max_tokens, **options))
+
+    def generate_each(
         self,
-        prompt: str,
+        prompts: Sequence[str],
         max_tokens: int = 200,
         *,
-        temperature: float = Sampling.temperature,
+        temperature: float | None = None,
         top_k: int | None = Sampling.top_k,
         top_p: float = Sampling.top_p,
         seed: int = 0,
-    ) -> str:
-        """The text that follows `prompt`, up to the end of the document or `max_tokens`."""
+        beams: int | None = None,
+        length_penalty: float | None = None,
+    ) -> Iterator[str]:
+        """By default a decoder samples, with the next seed for each prompt, and an encoder-decoder searches."""
         if max_tokens < 0:
             raise UserError(f"cannot generate {max_tokens} tokens")
-        ids, end = self.tokenizer.encode(prompt), self.tokenizer.eos_id
-        tokens = self.continue_ids([end, *ids], Sampling(temperature, top_k, top_p), seed)
-        new = list(takewhile(lambda token: token != end, islice(tokens, max_tokens)))
-        # Decoded together, since a token's text may depend on the one before it.
-        return self.tokenizer.decode(ids + new)[len(self.tokenizer.decode(ids)) :]
+        if beams is not None and (beams < 1 or (beams > 1 and temperature)):
+            raise UserError(f"beam search needs 1 beam or more, not {beams}, and no temperature, as it does not sample")
+        sampling = Sampling(Sampling.temperature if temperature is None else temperature, top_k, top_p)
+        translates, end, decode = self.config.model.encoder_blocks > 0, self.tokenizer.eos_id, self.tokenizer.decode
+        encoded = [self.tokenizer.encode(prompt) for prompt in prompts]
+        if not temperature and (beams or translates):
+            found = self.search(encoded, max_tokens, beams or (1 if temperature == 0 else None), length_penalty)
+        else:
+            starts = [([end], [*ids, end]) if translates else ([end, *ids], None) for ids in encoded]
+            endless = (self.continue_ids(ids, sampling, seed + n, source) for n, (ids, source) in enumerate(starts))
+            found = (list(takewhile(end.__ne__, islice(tokens, max_tokens))) for tokens in endless)
+        for ids, new in zip(encoded, found, strict=True):
+            # Decoded together, since a token's text may depend on the one before it.
+            yield decode(new if ids else []) if translates else decode(ids + new)[len(decode(ids)) :]
 
-    def continue_ids(self, ids: list[int], sampling: Sampling, seed: int = 0) -> Iterator[int]:
-        """Tokens without end. When the trained context is full, its later half starts a new one."""
-        context, generator = self.config.data.seq_len, torch.Generator().manual_seed(seed)
-        blocks = [self.network.layers[index + 1] for index in range(self.config.model.layers)]
-        cached = all(
-            getattr(block.get_submodule(part), "uses_cache", False) for block in blocks for part in ("mixer", "ffn")
-        )
-        window, cache = ids[-context:], Cache(context)
+    def continue_ids(
+        self, ids: list[int], sampling: Sampling, seed: int = 0, source: list[int] | None = None
+    ) -> Iterator[int]:
+        """Tokens without end."""
+        decoding, generator = self._decoding([source] if source else None), torch.Generator().manual_seed(seed)
         while True:
-            logits_TV = self.logits(window[cache.length :], cache if cached else None)
-            token = sampling(logits_TV[-1, : self.tokenizer.vocab_size], generator)
-            yield token
-            window.append(token)
-            if len(window) > context:
-                window, cache = window[-max(1, context // 2) :], Cache(context)
+            ids = [sampling(decoding.append(torch.tensor([ids]))[0, : self.tokenizer.vocab_size], generator)]
+            yield ids[0]
+
+    def search(
+        self,
+        prompts: list[list[int]],
+        max_tokens: int | None,
+        beams: int | None = None,
+        length_penalty: float | None = None,
+    ) -> list[list[int]]:
+        """Beam search, in batches of similar length. A translation has at most 50 more tokens than its source."""
+        beams = beams or self.config.eval.beams or 1
+        alpha = self.config.eval.length_penalty if length_penalty is None else length_penalty
+        translates, end = self.config.model.encoder_blocks > 0, self.tokenizer.eos_id
+        budget = _SEARCH_TOKENS[next(self.network.parameters()).device.type] // beams
+        found: list[list[int]] = [[] for _ in prompts]
+        waiting = sorted(range(len(prompts)), key=lambda n: -len(prompts[n])) if max_tokens != 0 else []
+        while waiting:
+            longest = len(prompts[waiting[0]])
+            # A decoder's prompts are not padded, so only equally long ones go together.
+            chosen = [n for n in waiting[: budget // (longest + 8) + 1] if translates or len(prompts[n]) == longest]
+            del waiting[: len(chosen)]
+            limits = [
+                min(max_tokens or sys.maxsize, len(prompts[n]) + 50 if translates else sys.maxsize) for n in chosen
+            ]
+            starts = torch.tensor([[end] if translates else [end, *prompts[n]] for n in chosen])
+            decoding = self._decoding([[*prompts[n], end] for n in chosen] if translates else None)
+            results = beam_search(decoding, starts, limits, beams, alpha, end, self.tokenizer.vocab_size)
+            for n, ids in zip(chosen, results, strict=True):
+                found[n] = ids
+        return found
+
+    def _decoding(self, sources: list[list[int]] | None) -> Decoding:
+        model = self.config.model
+        if sources and (length := max(map(len, sources))) > self.longest:
+            raise UserError(f"a source has {length:,} tokens, but model.max_positions={self.longest}")
+        rolls = model.memory and Decoding.can_cache(self.network)
+        return Decoding(self.network, self.longest if sources else None if rolls else self.config.data.seq_len, sources)
 
     @torch.inference_mode()
     def logits(self, ids: list[int], cache: Cache | None = None) -> Tensor:
         """The next token's logits after each of these, which follow those already in the `cache`."""
-        inputs_BT = torch.tensor([ids], device=self.network.head.weight.device)
+        inputs_BT = torch.tensor([ids], device=next(self.network.parameters()).device)
         return self.network(Batch(inputs_BT), cache=cache)[0]
 
 
@@ -71,7 +128,10 @@ def load(model: str | Path, *, trust_code: bool = False, device: str | torch.dev
     """Open a run (its newest checkpoint) or a checkpoint, by default on a GPU if there is one."""
     folder = store.find_checkpoint(model)
     manifest = store.read_manifest(folder)
-    config = config_from_dict(manifest.config)
+    config = for_evaluation(config_from_dict(manifest.config))
+    if config.model.memory:
+        # A window over the cache does the memory's work, without computing its keys again for each token.
+        config = config.replace({"model.window": config.model.window or config.model.memory + 1})
     if not trust_code:
         require_known_plugins(config.model, folder)
     store.verify(folder, manifest, weight_files(manifest))

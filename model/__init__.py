@@ -1,15 +1,19 @@
 """Networks and their losses, as single-device PyTorch.
 
 Tensor names end in their shape: B sequences, T queries, S keys, D width, H query heads, G key-value heads,
-E head size, F feed-forward width, V vocabulary, N = B x T tokens.
+E head size, F feed-forward width, V vocabulary, M remembered tokens, N = B x T tokens.
 """
 
+from .adaptive import AdaptiveSoftmax
 from .attention import Attention
-from .context import Batch, Cache, Context
+from .context import Batch, Context
 from .feed_forward import FeedForward
-from .network import Block, Embedding, Head, Network, State
+from .layers import Block, Embedding, Head, State
+from .network import Network
+from .recall import Cache, Memory
 
 __all__ = [
+    "AdaptiveSoftmax",
     "Attention",
     "Batch",
     "Block",
@@ -18,6 +22,7 @@ __all__ = [
     "Embedding",
     "FeedForward",
     "Head",
+    "Memory",
     "Network",
     "State",
 ]

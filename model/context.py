@@ -1,13 +1,17 @@
 """A batch, and what every block needs to know about it: positions, and which tokens see which."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..configs import ModelConfig
-from .positions import alibi_slopes, rotation
+from .positions import alibi_slopes, distance_waves, rotation
+from .recall import Cache, Memory
+
+# (row, head, query, key) to whether the query sees the key
+Visible = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class Batch(NamedTuple):
@@ -16,57 +20,103 @@ class Batch(NamedTuple):
     """Negative where a token is not scored."""
     segments_BT: Tensor | None = None
     """A token sees only those of its own segment."""
-
-
-@dataclass
-class Cache:
-    """What mixers remember of the `length` tokens before this batch, while generating."""
-
-    capacity: int
-    length: int = 0
-    states: dict[nn.Module, Any] = field(default_factory=dict)
+    sources_BS: Tensor | None = None
+    source_segments_BS: Tensor | None = None
+    """Pairs are numbered from 1 on both sides, and padding is 0."""
+    rows_B: Tensor | None = None
+    """Which of the rank's streams each row continues."""
 
 
 class Context(NamedTuple):
     batch: Batch
     positions_T: Tensor
     mask: Any
-    """None where attention is plainly causal, else a FlexAttention block mask or booleans (B, 1, T, S)."""
-    rotation: tuple[Tensor, Tensor] | None
-    slopes_H: Tensor | None
-    cache: Cache | None
+    """None where `causal` says it all, else a FlexAttention block mask or booleans (B, 1, T, S)."""
+    causal: bool = True
+    window: int | None = None
+    rotation: tuple[Tensor, Tensor] | None = None
+    slopes_H: Tensor | None = None
+    waves_SD: Tensor | None = None
+    """Transformer-XL's sinusoids, of falling distances."""
+    memory_BMD: Tensor | None = None
+    cache: Cache | None = None
+    maps: dict[nn.Module, Tensor] | None = None
+    """If given, each attention leaves its weights (B, H, T, S) here."""
+    encoder: "Context | None" = None
+    cross: "Context | None" = None
 
 
-def make_context(config: ModelConfig, batch: Batch, cache: Cache | None, flex: bool) -> Context:
+def make_context(
+    config: ModelConfig,
+    batch: Batch,
+    cache: Cache | None = None,
+    memory: Memory | None = None,
+    maps: dict[nn.Module, Tensor] | None = None,
+    flex: bool = False,
+) -> Context:
+    """The decoder's context, which holds those of the encoder and of cross-attention."""
+    context = _self_attention(config, batch, True, cache, memory, flex)._replace(maps=maps)
+    if batch.sources_BS is None:
+        return context
+    sources = Batch(batch.sources_BS, None, batch.source_segments_BS)
+    encoder = _self_attention(config, sources, False, None, None, flex)._replace(maps=maps)
+    cross = Context(batch, context.positions_T, _cross_mask(batch, flex), False, cache=cache, maps=maps)
+    return context._replace(encoder=encoder, cross=cross._replace(encoder=encoder))
+
+
+def _self_attention(
+    config: ModelConfig, batch: Batch, causal: bool, cache: Cache | None, memory: Memory | None, flex: bool
+) -> Context:
     (rows, length), device = batch.inputs_BT.shape, batch.inputs_BT.device
-    start = cache.length if cache else 0
-    keys_S = torch.arange(start + length, device=device)
-    positions_T, segments_BT, window = keys_S[start:], batch.segments_BT, config.window
+    segments_BT, window = batch.segments_BT, config.window
+    # Keys before the first query, and how many of them are still empty.
+    before = cache.held if cache else memory.size if memory else 0
+    empty = memory.size - memory.length if memory else 0
+    start = cache.length if cache else before
+    positions_T = torch.arange(start, start + length, device=device)
 
     def visible(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        seen = key <= query
+        distance = before + query - key
+        seen = distance >= (0 if causal else -length)
         if window:
-            seen = seen & (query - key < window)
+            seen = seen & (distance.abs() < window)
+        if empty:
+            seen = seen & (key >= empty)
         if segments_BT is not None:
             seen = seen & (segments_BT[row, query] == segments_BT[row, key])
         return seen
 
-    alibi = config.position == "alibi"
-    if not (start or alibi or segments_BT is not None or (window and window < length)):
-        mask = None
-    elif flex:
+    mask, keys, position = None, before + length, config.position
+    if (before and length > 1) or empty or position == "alibi" or segments_BT is not None or (window or keys) < keys:
+        mask = _mask(visible, None if segments_BT is None else rows, length, keys, device, flex)
+    context = Context(batch, positions_T, mask, causal, window, cache=cache)
+    if position == "rope":
+        # The memory's keys are computed again, and turned like the sequence's own.
+        return context._replace(rotation=rotation(torch.arange(keys, device=device) if memory else positions_T, config))
+    if position == "xl":
+        # A cache projects them only when their number doubles.
+        distances = 1 << keys.bit_length() if cache else keys
+        return context._replace(waves_SD=distance_waves(distances, config.width, config.max_distance, device))
+    return context._replace(slopes_H=alibi_slopes(config.heads, device)) if position == "alibi" else context
+
+
+def _cross_mask(batch: Batch, flex: bool) -> Any:
+    if (sources_BS := batch.source_segments_BS) is None:
+        return None
+    own_BT = torch.ones_like(batch.inputs_BT) if batch.segments_BT is None else batch.segments_BT
+
+    def visible(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        # Padding sees everything, since kernels differ on a query that sees nothing.
+        return (own_BT[row, query] == sources_BS[row, key]) | (own_BT[row, query] == 0)
+
+    return _mask(visible, *own_BT.shape, sources_BS.shape[1], own_BT.device, flex)  # pyright: ignore[reportCallIssue]
+
+
+def _mask(visible: Visible, rows: int | None, queries: int, keys: int, device: torch.device, flex: bool) -> Any:
+    """`rows` is None if all have the same mask."""
+    if flex:
         from torch.nn.attention.flex_attention import create_block_mask
 
-        distinct_rows = None if segments_BT is None else rows
-        mask = torch.compile(create_block_mask)(visible, distinct_rows, None, length, length, device=device)
-    else:
-        row = torch.arange(rows, device=device).view(-1, 1, 1, 1)
-        mask = visible(row, row, positions_T.view(1, 1, -1, 1), keys_S)
-    return Context(
-        batch,
-        positions_T,
-        mask,
-        rotation(positions_T, config.head_size, config.rope_base) if config.position == "rope" else None,
-        alibi_slopes(config.heads, device) if alibi else None,
-        cache,
-    )
+        return torch.compile(create_block_mask)(visible, rows, None, queries, keys, device=device)
+    row, query, key = (torch.arange(size, dtype=torch.int32, device=device) for size in (rows or 1, queries, keys))
+    return visible(row.view(-1, 1, 1, 1), row, query.view(1, 1, -1, 1), key)

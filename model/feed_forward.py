@@ -21,12 +21,13 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: ModelConfig, layer: int = 0) -> None:
         super().__init__()
-        self.activation = _ACTIVATIONS[config.ffn]
-        self.gate = nn.Linear(config.width, config.ffn_width, config.bias) if config.ffn == "swiglu" else None
-        self.up = nn.Linear(config.width, config.ffn_width, config.bias)
-        self.down = nn.Linear(config.ffn_width, config.width, config.bias)
+        self.activation, bias = _ACTIVATIONS[config.ffn], config.has_bias("ffn")
+        self.dropout = nn.Dropout(config.ffn_dropout)
+        self.gate = nn.Linear(config.width, config.ffn_width, bias) if config.ffn == "swiglu" else None
+        self.up = nn.Linear(config.width, config.ffn_width, bias)
+        self.down = nn.Linear(config.ffn_width, config.width, bias)
 
     def forward(self, x_BTD: Tensor, context: Context) -> Tensor:
-        if self.gate is None:
-            return self.down(self.activation(self.up(x_BTD)))
-        return self.down(self.activation(self.gate(x_BTD)) * self.up(x_BTD))
+        up_BTF = self.up(x_BTD)
+        hidden_BTF = self.activation(up_BTF) if self.gate is None else self.activation(self.gate(x_BTD)) * up_BTF
+        return self.down(self.dropout(hidden_BTF))

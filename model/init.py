@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..configs import ModelConfig
-from ..configs.derive import has_unit_embeddings
+from ..configs.derive import has_scaled_embeddings, has_unit_embeddings
 from ..configs.fields import is_plugin
-from .network import Block, build_branch
+from .layers import Block, build_branch
 
 _CHUNK = {"cpu": 2**17, "cuda": 2**24}
 
@@ -27,7 +27,7 @@ def initialise(
 ) -> None:
     """Fill `part`, the box that starts at `corner` in the weight of this name and whole shape."""
     if len(shape) == 1:
-        part.fill_(0 if name.endswith("bias") else 1)
+        part.fill_(0 if "bias" in name else 1)
     elif not (deviation := _deviation(name, shape, config)):
         part.zero_()
     else:
@@ -50,14 +50,20 @@ def build_plugins(block: Block, layer: int, config: ModelConfig, seed: int) -> N
 
 
 def _deviation(name: str, shape: torch.Size, config: ModelConfig) -> float:
-    output = name.endswith(("mixer.out.weight", "ffn.down.weight"))
-    if name == "embedding.tokens.weight" and config.position == "sinusoidal":
-        return config.width**-0.5
+    output = name.endswith(("mixer.out.weight", "cross.out.weight", "ffn.down.weight"))
+    if config.init == "normal":
+        return 0.02
+    if name.startswith("embedding.tokens.") and has_scaled_embeddings(config):
+        return shape[1] ** -0.5
+    if config.init == "xavier":
+        return math.sqrt(2 / sum(shape))
+    if ".projections." in name:
+        return shape[1] ** -0.5
     if config.init == "gpt2":
         return 0.02 / math.sqrt(2 * config.layers) if output else 0.02
     if name.startswith("embedding.") and has_unit_embeddings(config):
         return 1
-    return 0 if output or name == "head.weight" else shape[1] ** -0.5
+    return 0 if output or name.startswith("head.") else shape[1] ** -0.5
 
 
 def _normal(key: int, indices: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Logits per chunk: what stays in a CPU's cache, and what keeps a GPU's matrix units busy.
@@ -15,32 +16,49 @@ Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 Combine = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def score(logits_NV: Tensor, targets_N: Tensor, vocabulary: range, combine: Combine | None) -> tuple[Tensor, Tensor]:
-    """The columns stand for the ids in `vocabulary`, followed by padding."""
+def score(
+    logits_NV: Tensor,
+    targets_N: Tensor,
+    vocabulary: range,
+    combine: Combine | None = None,
+    smoothing: tuple[float, int] = (0, 1),
+) -> tuple[Tensor, Tensor]:
+    """The columns stand for the ids in `vocabulary`, followed by padding.
+
+    `smoothing` is the share of each target that is spread evenly, and the number of ids that it is spread over.
+    """
     z_NV = logits_NV.to(torch.float32, copy=True)
     columns_V = torch.arange(z_NV.shape[1], device=z_NV.device)
-    if len(vocabulary) < z_NV.shape[1]:
-        z_NV.masked_fill_(columns_V >= len(vocabulary), -1e30)
     here_N = (targets_N >= vocabulary.start) & (targets_N < vocabulary.stop)
     column_N1 = torch.where(here_N, targets_N - vocabulary.start, 0)[:, None]
-    target_N, largest_N = logits_NV.gather(1, column_N1)[:, 0].float() * here_N, z_NV.amax(1)
+    peak, floor = 1 - smoothing[0], smoothing[0] / smoothing[1]
+    target_N = logits_NV.gather(1, column_N1)[:, 0].float() * here_N * peak
+    if floor:
+        target_N = target_N + floor * z_NV[:, : len(vocabulary)].sum(1)
+    if len(vocabulary) < z_NV.shape[1]:
+        z_NV.masked_fill_(columns_V >= len(vocabulary), -1e30)
+    largest_N = z_NV.amax(1)
     exp_NV = z_NV.sub_(largest_N[:, None]).exp_()
     normaliser_N = largest_N + exp_NV.sum(1).log()
     if combine:
         normaliser_N, target_N = combine(normaliser_N, target_N)
     scored_N = targets_N >= 0
 
-    # softmax - one-hot, and zero in the rows that are not scored
+    # softmax - target, and zero in the rows that are not scored
     gradient_NV = exp_NV.mul_(((largest_N - normaliser_N).exp() * scored_N)[:, None])
+    if floor:
+        gradient_NV.addcmul_(scored_N[:, None].float(), (columns_V < len(vocabulary)).float(), value=-floor)
     if torch.compiler.is_compiling():
-        gradient_NV = gradient_NV - ((columns_V == column_N1) & here_N[:, None]).float()
+        gradient_NV = gradient_NV - ((columns_V == column_N1) & here_N[:, None]) * peak
     else:
-        gradient_NV.scatter_add_(1, column_N1, -here_N[:, None].float())
+        gradient_NV.scatter_add_(1, column_N1, here_N[:, None].float() * -peak)
     return ((normaliser_N - target_N) * scored_N).sum(), gradient_NV.to(logits_NV.dtype)
 
 
-def summed_loss(x_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, score: Score) -> Tensor:
-    loss = _ChunkedLoss.apply(x_ND, weight_VD, targets_N, score, torch.is_grad_enabled())
+def summed_loss(
+    x_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, score: Score, bias_V: Tensor | None = None
+) -> Tensor:
+    loss = _ChunkedLoss.apply(x_ND, weight_VD, bias_V, targets_N, score, torch.is_grad_enabled())
     assert isinstance(loss, Tensor)
     return loss
 
@@ -49,21 +67,27 @@ class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand; the backward pass only scales them."""
 
     @staticmethod
-    def forward(ctx: Any, x_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, score: Score, train: bool) -> Tensor:
+    def forward(
+        ctx: Any, x_ND: Tensor, weight_VD: Tensor, bias_V: Tensor | None, targets_N: Tensor, score: Score, train: bool
+    ) -> Tensor:
         limit = CPU_CHUNK if x_ND.device.type == "cpu" else GPU_CHUNK
-        chunks = min(len(x_ND), -(-len(x_ND) * len(weight_VD) // limit))
+        chunks = max(1, min(len(x_ND), -(-len(x_ND) * len(weight_VD) // limit)))
         losses, dx_ND, dweight_VD = [], torch.empty_like(x_ND), None
+        dbias_V = None if bias_V is None else torch.zeros_like(bias_V, dtype=torch.float32)
         for x, targets, dx in zip(*(t.tensor_split(chunks) for t in (x_ND, targets_N, dx_ND)), strict=True):
-            loss, dlogits = score(x @ weight_VD.T, targets)
+            loss, dlogits = score(F.linear(x, weight_VD, bias_V), targets)
             losses.append(loss)
             if train:
                 torch.mm(dlogits, weight_VD, out=dx)
                 part = dlogits.T @ x
                 dweight_VD = part.float() if dweight_VD is None else dweight_VD.add_(part)
-        ctx.save_for_backward(dx_ND, dweight_VD)
+                if dbias_V is not None:
+                    dbias_V += dlogits.sum(0)
+        ctx.save_for_backward(dx_ND, dweight_VD, dbias_V)
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (scale,), (dx_ND, dweight_VD) = grad_outputs, ctx.saved_tensors
-        return (dx_ND.float() * scale).to(dx_ND.dtype), dweight_VD.mul_(scale), None, None, None
+        (scale,), (dx_ND, dweight_VD, dbias_V) = grad_outputs, ctx.saved_tensors
+        dbias_V = None if dbias_V is None else dbias_V * scale
+        return (dx_ND.float() * scale).to(dx_ND.dtype), dweight_VD.mul_(scale), dbias_V, None, None, None

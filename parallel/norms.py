@@ -15,16 +15,15 @@ _CPU_RUN = 2**16
 class LayerNorms:
     def __init__(self, partition: Partition, network: Network, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._names = [network.layer_name(index) for index in range(network.config.layers + 2)]
+        self._names = [network.layer_name(index) for index in range(network.config.blocks + 2)]
         self._spans: list[tuple[int, int]] = []
         self._runs: tuple[list[int], Tensor] | None = None
         uncounted = len(self._names)
         for weight, shard in enumerate(partition.shards):
-            layer = next(index for index in network.layers if shard.name.startswith(f"{self._names[index]}."))
             # All tensor ranks hold a replicated weight, and it counts once.
             counted = shard.dim is not None or mesh.tensor.rank == 0
             size = partition.offset(weight + 1) - partition.offset(weight)
-            self._spans.append((size, layer if counted else uncounted))
+            self._spans.append((size, network.layer_of(shard.name) if counted else uncounted))
         self._spans.append((partition.size - partition.offset(len(partition.shards)), uncounted))
 
     def __call__(self, flat: Tensor) -> dict[str, float]:

@@ -57,12 +57,14 @@ def build_part(
                 setattr(module, name, replacements.get(old, old))
         layer.to(device)
 
-        if isinstance(layer, Head):
+        if isinstance(layer, Head) and not layer.adaptive:
+            layer.label_smoothing = config.train.label_smoothing
             shard = shards["weight"]
             layer.vocabulary = range(shard.corner[0], shard.corner[0] + shard.valid[0].stop)
         if tensor and tensor.size > 1:
-            from .tensor import split_layer, sum_gradient
+            from .tensor import gather_tokens, split_layer, sum_gradient
 
+            network.gather = partial(gather_tokens, axis=tensor)
             split_layer(layer, config.model, tensor)
             for weight in replicated:
                 sum_gradient(weight, tensor)
@@ -96,15 +98,16 @@ def recompute_blocks(network: Network, mode: str) -> None:
         torch.ops._c10d_functional.reduce_scatter_tensor.default,
     ]
     options = {"context_fn": partial(create_selective_checkpoint_contexts, kept)} if mode == "selective" else {}
-    for block in network.blocks.values():
+    for block in network.all_blocks():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
 
 
 def compile_layers(network: Network) -> None:
-    """Blocks share one compiled graph. ZeRO's hooks on a block stay outside it."""
+    """Blocks of a kind share one compiled graph. ZeRO's hooks on a block stay outside it."""
     network.compiled = True
     for layer in network.layers.values():
         if isinstance(layer, Block):
             layer.forward = torch.compile(layer.forward, dynamic=False)
         elif isinstance(layer, Head):
-            layer.score = torch.compile(layer.score, dynamic=False)
+            scorer = layer.adaptive or layer
+            scorer.score = torch.compile(scorer.score, dynamic=False)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..configs import Config
 from ..configs.arithmetic import slice_size
+from ..configs.derive import for_evaluation
 from ..configs.layout import Layout
 from ..model import Batch, Network, State
 from .mesh import Mesh
@@ -18,9 +19,12 @@ from .zero import Zero
 class Passes:
     """Each method returns the summed loss if this rank holds the head, and zero if not."""
 
-    def __init__(self, part: Part, layout: Layout, mesh: Mesh) -> None:
-        self.part, self.layout, self.mesh = part, layout, mesh
-        self.evaluation_rows = layout.micro_batch
+    def __init__(self, part: Part, layout: Layout, mesh: Mesh, config: Config, dtype: torch.dtype) -> None:
+        self.part, self.layout, self.mesh, self.dtype = part, layout, mesh, dtype
+        count = layout.micro_batches if layout.pipeline > 1 else 1
+        self.evaluation_rows = layout.micro_batch * count
+        if for_evaluation(config).model.memory:
+            self.evaluation_rows = min(self.evaluation_rows, slice_size(config.eval.streams, layout.data, count))
 
     def train(self, batch: Batch, scale: Tensor, zero: Zero) -> Tensor:
         """Accumulate the gradient of `scale` x loss."""
@@ -44,54 +48,69 @@ class Pipeline(Passes):
     """Every stage reads the batch itself, so only the hidden state travels between them."""
 
     def __init__(self, part: Part, layout: Layout, mesh: Mesh, config: Config, dtype: torch.dtype) -> None:
-        super().__init__(part, layout, mesh)
-        self.evaluation_rows = layout.micro_batch * layout.micro_batches
-        tokens = (layout.micro_batch, config.data.seq_len)
-        if layout.tensor > 1:
-            tokens = (slice_size(tokens[0] * tokens[1], layout.tensor),)
-        self._state = State(torch.empty(*tokens, config.model.width, dtype=dtype, device="meta", requires_grad=True))
+        super().__init__(part, layout, mesh, config, dtype)
         self._scale = torch.ones(())
         # NCCL connects a group at its first use, for which all its ranks must be there.
         dist.all_reduce(torch.zeros(1, device=mesh.device), group=mesh.pipeline.group)
         # A schedule keeps its buffers only as long as it stays with training, or with evaluation.
-        self._training = self._schedule(lambda loss, _: loss * self._scale)
-        self._evaluation = self._schedule(None)
-        # Shared weights are owned by the first stage and copied on the last.
-        last = mesh.pipeline.size - 1
-        self._peer = dist.get_global_rank(mesh.pipeline.group, last - mesh.pipeline.rank)
-        self._lent = [weight for shard, weight in part.weights.items() if shard.name in part.network.shared.values()]
+        self._training = self._schedule(config, layout.micro_batch, lambda loss, _: loss * self._scale)
+        self._evaluation = self._schedule(for_evaluation(config), self.evaluation_rows // layout.micro_batches, None)
+        self._links = self._find_links()
 
     def train(self, batch: Batch, scale: Tensor, zero: Zero) -> Tensor:
         self._scale = scale * zero.loss_scale
         losses = self._training.step(target=batch.targets_BT, **_tensors(batch))
-        for copy in self.part.copies.values():
-            assert copy.grad is not None
-            dist.send(copy.grad, self._peer, self.mesh.pipeline.group)
-            copy.grad = None
-        for weight in self._lent:
+        for weight, peer, owned in self._links:
             assert weight.grad is not None
-            gradient = torch.empty_like(weight.grad)
-            dist.recv(gradient, self._peer, self.mesh.pipeline.group)
-            weight.grad += gradient
+            if owned:
+                gradient = torch.empty_like(weight.grad)
+                dist.recv(gradient, peer, self.mesh.pipeline.group)
+                weight.grad += gradient
+            else:
+                dist.send(weight.grad, peer, self.mesh.pipeline.group)
+                weight.grad = None
         return self._total(losses)
 
     def evaluate(self, batch: Batch) -> Tensor:
         return self._total(self._evaluation.step(**_tensors(batch)))
 
     def update_copies(self) -> None:
-        for weight in self._lent:
-            dist.send(weight.detach(), self._peer, self.mesh.pipeline.group)
-        for copy in self.part.copies.values():
-            dist.recv(copy.detach(), self._peer, self.mesh.pipeline.group)
+        for weight, peer, owned in self._links:
+            (dist.send if owned else dist.recv)(weight.detach(), peer, self.mesh.pipeline.group)
+
+    def _find_links(self) -> list[tuple[nn.Parameter, int, bool]]:
+        """For each copy of a shared weight on another rank than its owner: our end, the other, and if we own it.
+
+        All ranks list them in one order, so that no two wait for each other.
+        """
+        network, axis = self.part.network, self.mesh.pipeline
+        rank_of = {layer: rank for rank in range(axis.size) for layer in self.layout.layers(rank)}
+        held = {shard.name: weight for shard, weight in (self.part.weights | self.part.copies).items()}
+        links = []
+        for name, user in sorted({(name, rank_of[network.layer_of(alias)]) for alias, name in network.shared.items()}):
+            owner = rank_of[network.layer_of(name)]
+            if name in held and owner != user and axis.rank in (owner, user):
+                peer = dist.get_global_rank(axis.group, owner + user - axis.rank)
+                links.append((held[name], peer, axis.rank == owner))
+        return links
 
     def _total(self, losses: Tensor | None) -> Tensor:
         return torch.zeros((), device=self.mesh.device) if losses is None else losses.detach().sum()
 
-    def _schedule(self, loss_fn: Any) -> Any:
+    def _state(self, config: Config, rows: int, layer: int) -> tuple[Tensor, ...]:
+        """The shapes that a layer takes; past the head, that of the loss."""
+        model, data, tensor = config.model, config.data, self.layout.tensor
+        lengths = [data.seq_len] + [data.source_len] * (model.encoder_blocks > 0 and layer <= model.blocks)
+        shapes = [(slice_size(rows * length, tensor),) if tensor > 1 else (rows, length) for length in lengths]
+        states = [torch.empty(*shape, model.width, dtype=self.dtype, device="meta") for shape in shapes]
+        states = [] if layer == 0 else states if layer <= model.blocks + 1 else [torch.empty(1, device="meta")]
+        return tuple(state.requires_grad_() for state in states)
+
+    def _schedule(self, config: Config, rows: int, loss_fn: Any) -> Any:
         from torch.distributed import pipelining
 
         layout, axis = self.layout, self.mesh.pipeline
-        count, loss = len(layout.stages), torch.empty(1, device="meta", requires_grad=True)
+        count = len(layout.stages)
         stages: Any = [
             # Given the shapes, a stage does not run an extra forward pass to find them.
             pipelining.PipelineStage(
@@ -99,8 +118,8 @@ class Pipeline(Passes):
                 index,
                 count,
                 self.mesh.device,
-                input_args=tuple(self._state) if index else (),
-                output_args=tuple(self._state) if index < count - 1 else (loss,),
+                input_args=self._state(config, rows, layout.stages[index].start),
+                output_args=self._state(config, rows, layout.stages[index].stop),
                 group=axis.group,
             )
             for index in range(axis.rank, count, axis.size)
@@ -118,7 +137,10 @@ class _Stage(nn.Module):
 
     def forward(self, *state: Tensor, **batch: Tensor) -> tuple[Tensor, ...] | Tensor:
         output = self.network(Batch(**batch), self.layers, State(*state) if state else None)
-        return tuple(output) if isinstance(output, State) else output.unsqueeze(0).clone()
+        if not isinstance(output, State):
+            return output.unsqueeze(0).clone()
+        # What only passes through must not leave as the buffer that it arrived in.
+        return tuple(x.clone() if any(x is given for given in state) else x for x in output if x is not None)
 
 
 def _tensors(batch: Batch) -> dict[str, Tensor]:
@@ -126,4 +148,4 @@ def _tensors(batch: Batch) -> dict[str, Tensor]:
 
 
 def make_passes(part: Part, layout: Layout, mesh: Mesh, config: Config, dtype: torch.dtype) -> Passes:
-    return Pipeline(part, layout, mesh, config, dtype) if layout.pipeline > 1 else Passes(part, layout, mesh)
+    return (Pipeline if layout.pipeline > 1 else Passes)(part, layout, mesh, config, dtype)

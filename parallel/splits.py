@@ -10,7 +10,7 @@ from torch import nn
 
 from ..configs import ModelConfig, UserError
 from ..configs.arithmetic import VOCAB_MULTIPLE, slice_size
-from ..model import Attention, Embedding, FeedForward, Head
+from ..model import Attention, Block, Embedding, FeedForward, Head
 
 
 class Shard(NamedTuple):
@@ -44,8 +44,10 @@ def declared_split(module: nn.Module, config: ModelConfig, ranks: int) -> dict[s
     if kind is FeedForward:
         return {"gate.weight": 0, "gate.bias": 0, "up.weight": 0, "up.bias": 0, "down.weight": 1}
     if kind is Attention:
-        projections = "q" if config.kv_heads % ranks else "qkv"
-        return {f"{name}.{part}": 0 for name in projections for part in ("weight", "bias")} | {"out.weight": 1}
+        projections = ["q"] if config.kv_heads % ranks else ["q", "k", "v", "r"]
+        projections += [f"{name}_norm" for name in projections if config.qk_norm == "wide"]
+        split = {f"{name}.{part}": 0 for name in projections for part in ("weight", "bias")}
+        return split | {"content_bias": 0, "position_bias": 0, "out.weight": 1}
 
     split, weights = getattr(module, "tensor_split", {}), dict(module.named_parameters())
     for name, dim in split.items():
@@ -58,8 +60,8 @@ def declared_split(module: nn.Module, config: ModelConfig, ranks: int) -> dict[s
 
 def layer_shards(layer: nn.Module, prefix: str, config: ModelConfig, rank: int, ranks: int) -> dict[str, Shard]:
     """The shard of each of a layer's weights, by its name within the layer."""
-    vocabulary = isinstance(layer, Embedding | Head)
-    parts = {"": layer} if vocabulary else {f"{name}.": layer.get_submodule(name) for name in ("mixer", "ffn")}
+    vocabulary = not isinstance(layer, Block)
+    parts = {"": layer} if vocabulary else {f"{name}.": branch for name, branch in layer.branches().items()}
     dims = {
         part + name: dim
         for part, module in parts.items()

@@ -27,21 +27,30 @@ with warnings.catch_warnings():
     # It warns of every optional GPU library that is not installed.
     warnings.simplefilter("ignore")
     from megatron.core import ModelParallelConfig
-    from megatron.core.tensor_parallel import VocabParallelEmbedding, copy_to_tensor_model_parallel_region
+    from megatron.core.tensor_parallel import (
+        VocabParallelEmbedding,
+        copy_to_tensor_model_parallel_region,
+        reduce_from_tensor_model_parallel_region,
+    )
 
 _c10d = torch.ops._c10d_functional
 
 
 def split_layer(layer: nn.Module, config: ModelConfig, axis: Axis) -> None:
-    if isinstance(layer, Embedding):
-        _split_embedding(layer, axis)
-    elif isinstance(layer, Head):
-        layer.register_forward_pre_hook(lambda _, args: (State(_gather(args[0][0], args[1], axis)), args[1]))
+    """Adaptive tables are replicated, and each rank scores its own tokens with them."""
+    if isinstance(layer, Block):
+        for branch in layer.branches().values():
+            _split_branch(branch, config, axis)
+    elif isinstance(layer, Embedding):
+        if not config.clusters:
+            _split_vocabulary(layer, axis)
+        _map_output(layer, lambda state: State(*(_own_tokens(x, axis) for x in state if x is not None)))
+    elif isinstance(layer, Head) and not config.clusters:
+        layer.register_forward_pre_hook(lambda _, args: (State(gather_tokens(args[0][0], args[1], axis)), args[1]))
         layer.combine = partial(_combine_vocabulary, axis=axis)
     else:
-        assert isinstance(layer, Block)
-        for branch in layer.mixer, layer.ffn:
-            _split_branch(branch, config, axis)
+        layer.register_forward_pre_hook(lambda _, args: (args[0], _own_targets(args[1], axis)))
+        _map_output(layer, lambda loss: reduce_from_tensor_model_parallel_region(loss.clone(), axis.group))
 
 
 def sum_gradient(weight: nn.Parameter, axis: Axis) -> None:
@@ -55,7 +64,7 @@ def sum_gradient(weight: nn.Parameter, axis: Axis) -> None:
     weight.register_hook(hook)
 
 
-def _split_embedding(layer: Embedding, axis: Axis) -> None:
+def _split_vocabulary(layer: Embedding, axis: Axis) -> None:
     weight = layer.get_parameter("tokens.weight")
     settings = ModelParallelConfig(use_cpu_initialization=True, perform_initialization=False)
     with torch.device("meta"):
@@ -70,13 +79,12 @@ def _split_embedding(layer: Embedding, axis: Axis) -> None:
     # Each rank goes on with only its own tokens, but every slice of the vocabulary needs the gradient of all.
     _map_output(tokens, lambda x_BTD: copy_to_tensor_model_parallel_region(x_BTD, axis.group))
     layer.tokens = tokens
-    _map_output(layer, lambda state: State(_own_tokens(state.hidden_BTD, axis)))
 
 
 def _split_branch(branch: nn.Module, config: ModelConfig, axis: Axis) -> None:
     split = declared_split(branch, config, axis.size)
     leave = _sum_and_scatter if split else _own_tokens
-    branch.register_forward_pre_hook(lambda _, args: (_gather(args[0], args[1], axis), args[1]))
+    branch.register_forward_pre_hook(lambda _, args: _gather_arguments(axis, *args))
     _map_output(branch, lambda y_BTD: leave(y_BTD, axis))
     for name, linear in list(branch.named_modules()):
         if isinstance(linear, nn.Linear) and split.get(f"{name}.weight") == 1 and linear.bias is not None:
@@ -86,9 +94,17 @@ def _split_branch(branch: nn.Module, config: ModelConfig, axis: Axis) -> None:
         branch.heads = range(axis.rank * heads, (axis.rank + 1) * heads)
         if "k.weight" not in split:
             needed = [head * config.kv_heads // config.heads for head in branch.heads]
-            needed = needed[:1] if needed[0] == needed[-1] else needed
-            for projection in branch.k, branch.v:
-                _map_output(projection, lambda x: _pick_heads(x, needed, config.head_size))
+            branch.needed = needed[:1] if needed[0] == needed[-1] else needed
+        for name in "q_norm", "k_norm":
+            if f"{name}.weight" in split:
+                _map_output(branch.get_submodule(f"{name}.widen"), lambda x: _gather(x[None], axis).mean(0))
+
+
+def _gather_arguments(axis: Axis, x_ND: Tensor, context: Context, source: Tensor | None = None) -> tuple[Any, ...]:
+    x_BTD = gather_tokens(x_ND, context, axis)
+    if source is None or context.encoder is None:
+        return x_BTD, context
+    return x_BTD, context, gather_tokens(source, context.encoder, axis)
 
 
 def _map_output(module: nn.Module, function: Callable[[Any], Any]) -> None:
@@ -106,33 +122,38 @@ class _PartialLinear(nn.Linear):
         return F.linear(input, self.weight, self.bias * self.first)
 
 
-def _pick_heads(x: Tensor, heads: list[int], size: int) -> Tensor:
-    return torch.cat([x[..., head * size : (head + 1) * size] for head in heads], -1)
-
-
 def _combine_vocabulary(normaliser_N: Tensor, target_N: Tensor, axis: Axis) -> tuple[Tensor, Tensor]:
     pairs = _all_gather(torch.stack([normaliser_N, target_N])[None], axis)
     return pairs[:, 0].logsumexp(0), pairs[:, 1].sum(0)
 
 
-def _padded(x_BTD: Tensor, axis: Axis) -> Tensor:
+def _padded(x_BTD: Tensor, axis: Axis, value: int = 0) -> Tensor:
     x_ND = x_BTD.flatten(0, 1)
     padding = slice_size(len(x_ND), axis.size) * axis.size - len(x_ND)
-    return F.pad(x_ND, (0, 0, 0, padding)) if padding else x_ND
+    return F.pad(x_ND, (0, 0, 0, padding), value=value) if padding else x_ND
 
 
 def _own_tokens(x_BTD: Tensor, axis: Axis) -> Tensor:
     return _padded(x_BTD, axis).chunk(axis.size)[axis.rank].clone()
 
 
+def _own_targets(context: Context, axis: Axis) -> Context:
+    assert context.batch.targets_BT is not None
+    targets = _padded(context.batch.targets_BT[..., None], axis, value=-1).chunk(axis.size)[axis.rank]
+    return context._replace(batch=context.batch._replace(targets_BT=targets))
+
+
 def _sum_and_scatter(x_BTD: Tensor, axis: Axis) -> Tensor:
-    return _ReduceScatter.apply(_padded(x_BTD, axis), axis)  # pyright: ignore[reportReturnType]
+    return _Collective.apply(_padded(x_BTD, axis), axis, _reduce_scatter, _all_gather)  # pyright: ignore[reportReturnType]
 
 
-def _gather(x_ND: Tensor, context: Context, axis: Axis) -> Tensor:
+def _gather(x: Tensor, axis: Axis) -> Tensor:
+    return _Collective.apply(x, axis, _all_gather, _reduce_scatter)  # pyright: ignore[reportReturnType]
+
+
+def gather_tokens(x_ND: Tensor, context: Context, axis: Axis) -> Tensor:
     rows, length = context.batch.inputs_BT.shape
-    gathered: Any = _AllGather.apply(x_ND, axis)
-    return gathered[: rows * length].view(rows, length, -1)
+    return _gather(x_ND, axis)[: rows * length].view(rows, length, -1)
 
 
 # megatron-core's gather and scatter mappings run only on CUDA. These run everywhere, and torch.compile traces
@@ -153,23 +174,14 @@ def _reduce_scatter(x: Tensor, axis: Axis) -> Tensor:
     return collectives.wait_tensor(summed)
 
 
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, axis: Axis) -> Tensor:
-        ctx.axis = axis
-        return _all_gather(x, axis)
+class _Collective(torch.autograd.Function):
+    """Each of the two is the other's gradient."""
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _reduce_scatter(gradients[0], ctx.axis), None
-
-
-class _ReduceScatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, axis: Axis) -> Tensor:
-        ctx.axis = axis
-        return _reduce_scatter(x, axis)
+    def forward(ctx: Any, x: Tensor, axis: Axis, there: Callable[..., Tensor], back: Callable[..., Tensor]) -> Tensor:
+        ctx.axis, ctx.back = axis, back
+        return there(x, axis)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _all_gather(gradients[0], ctx.axis), None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.back(gradients[0], ctx.axis), None, None, None

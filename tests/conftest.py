@@ -53,3 +53,17 @@ def make_dataset(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dataset(make_dataset):
     return make_dataset(0)
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """Byte-level pairs of a few letters, whose target is the source backwards, in capitals, and with a full stop."""
+    from manyheads.data import prepare
+
+    folder, rng = tmp_path_factory.mktemp("pairs"), random.Random(0)
+    for name, count in ("train", 600), ("valid", 23):
+        words = ["".join(rng.choices("abcde", k=rng.randint(1, 6))) for _ in range(count)]
+        lines = (f'{{"source": "{word}", "target": "{" ".join(word[::-1].upper())}."}}\n' for word in words)
+        (folder / f"{name}.jsonl").write_text("".join(lines))
+    prepare([folder / "train.jsonl"], folder / "out", valid=[folder / "valid.jsonl"], tokenizer="bytes", workers=1)
+    return folder / "out"

@@ -18,7 +18,7 @@ from manyheads.parallel import norms, passes
 from manyheads.train import preflight, train
 from manyheads.train.machine import open_machine
 from manyheads.train.state import RunState
-from manyheads.train.task import CausalTask, share
+from manyheads.train.task import NextTokenTask, share
 from manyheads.train.trainer import Trainer
 
 
@@ -28,7 +28,7 @@ def opened(config):
     config, corpus = preflight.check_training(config_from_dict(config))
     with open_machine(config) as machine:
         task, batches, layout = (
-            CausalTask(config, corpus.eos_id, machine.mesh.device),
+            NextTokenTask(config, corpus.eos_id, machine.mesh.device),
             RunState().batches(config, corpus),
             machine.layout,
         )

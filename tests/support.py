@@ -29,11 +29,17 @@ TINY = [
     "optim.lr=0.01",
     "optim.clip=0.1",
 ]
+# A memory that is longer than a sequence and no multiple of it, and another that is longer still to evaluate with.
+XL = "transformer-xl model.dropout=0 model.memory=20 eval.memory=25 eval.max_distance=18 eval.streams=3"
+ADAPTIVE = "model.adaptive_cutoffs=[100,110] model.adaptive_shrink=2"
+TRANSFORMER = "transformer model.dropout=0 data.source_len=13"
 
 
 def tiny_arguments(dataset, run, *overrides):
-    """For `manyheads train`."""
-    return ["decoder", *TINY, f"data.path={dataset}", f"run.dir={run}", *overrides]
+    """For `manyheads train`. One of the overrides may be a preset instead."""
+    preset = next((word for word in overrides if "=" not in word), "decoder")
+    overrides = [word for word in overrides if word != preset]
+    return [preset, *TINY, f"data.path={dataset}", f"run.dir={run}", *overrides]
 
 
 def tiny(dataset, run, *overrides):

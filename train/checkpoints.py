@@ -23,7 +23,7 @@ class Checkpoints:
         self._config = config.replace({"train.stop_at": None})
         self._corpus, self._batches, self._trainer, self._metrics = corpus, batches, trainer, metrics
         self._run = Path(config.run.dir)
-        self._saver = Saver(trainer.optimizer.boxes(replicas=False), trainer.mesh)
+        self._saver = Saver(trainer.boxes(replicas=False), trainer.mesh)
         self._files = {**corpus.tokenizer.files(), "config.yaml": to_yaml(self._config).encode()} if metrics else {}
         self._saved_at, self._pruned = time.monotonic(), False
 
@@ -37,8 +37,7 @@ class Checkpoints:
         self._saver.wait()
         state = state.model_copy(
             update={
-                "updates": self._trainer.optimizer.updates,
-                "loss_scaler": self._trainer.zero.scaler_state,
+                **self._trainer.counters(),
                 "data": self._corpus.identity,
                 "position": self._batches.position(state.batch_index(state.step + 1)),
                 "log_sizes": self._metrics.sizes() if self._metrics else {},

@@ -26,7 +26,8 @@ _FREE_KEYS = {
     "train.patience",
 }
 # The model keys that leave the weights their names, shapes and meaning.
-_BRANCHABLE = {"dropout", "window", "rope_base", "norm_eps", "init", "mixer_options", "ffn_options"}
+_BRANCHABLE = {"window", "memory", "max_distance", "rope_base", "rope_stretch", "norm_eps", "init"}
+_BRANCHABLE |= {"dropout", "attention_dropout", "ffn_dropout", "mixer_options", "ffn_options"}
 
 
 def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
@@ -35,10 +36,7 @@ def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
     if config.train.steps > before.train.steps:
         free |= {"train.steps", "optim.decay_steps"}
     # A run keeps the warm-up that it began with, and a branch what it took over from its parent.
-    if (
-        config.optim.warmup_steps == default_warmup(config.train.steps)
-        and before.optim.warmup_steps <= config.optim.warmup_steps
-    ):
+    if config.optim.warmup_steps == default_warmup(config) and before.optim.warmup_steps <= config.optim.warmup_steps:
         config = config.replace({"optim.warmup_steps": before.optim.warmup_steps})
     if before.run.branch_from:
         config = _inherit(config, before)

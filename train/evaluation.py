@@ -1,8 +1,8 @@
 """Score validation splits: every token exactly once, whatever the layout."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +12,33 @@ import torch.distributed as dist
 from ..checkpoint import store
 from ..checkpoint.load import load_weights, weight_files
 from ..configs import Config, UserError
+from ..configs.derive import for_evaluation
 from ..data import Corpus, Validation
+from ..infer import load
+from ..model import Memory
 from ..parallel.part import build_part
 from ..parallel.passes import Passes, make_passes
+from .bleu import bleu
 from .machine import open_machine
-from .task import CausalTask, share
+from .preflight import report_overlong
+from .task import NextTokenTask, share
 
 
 def score(
-    passes: Passes, task: CausalTask, corpus: Corpus, config: Config, beat: Callable[[], None] = lambda: None
+    passes: Passes, task: NextTokenTask, corpus: Corpus, config: Config, beat: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """For a mixture, the sources' scores weighted as in training, and each under `sources`. Empty without data."""
-    scores = {}
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.callback(passes.part.network.train, passes.part.network.training)
-        passes.part.network.eval()
-        if passes.mesh.device.type == "cpu" and passes.part.network.compiled:
-            # A second graph, without gradients, would take longer to compile than it saves.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    config, scores = for_evaluation(config), {}
+    lengths = {
+        "seq_len": config.data.seq_len,
+        "limit_tokens": config.eval.tokens,
+        "streams": config.eval.streams if config.model.memory else None,
+        "source_len": config.data.source_len,
+    }
+    with _evaluating(passes, config):
         for dataset in corpus.datasets:
-            if len(split := Validation(dataset, seq_len=config.data.seq_len, limit_tokens=config.eval.tokens)):
-                scores[dataset.path] = _score_split(passes, task, split, beat)
+            if len(split := Validation(dataset, **lengths)):
+                scores[dataset.path] = _score_split(passes, task, split, lengths["streams"] or len(split), beat)
     if not scores:
         return {}
 
@@ -54,22 +59,49 @@ def score_checkpoint(folder: Path, manifest: store.Manifest, config: Config, cor
         layers = layout.layers(mesh.pipeline.rank)
         part = build_part(config, mesh.device, dtype, layers=layers, tensor=mesh.tensor, fresh=False)
         load_weights(folder, manifest, part)
-        task = CausalTask(config, corpus.eos_id, mesh.device)
+        task = NextTokenTask(config, corpus.eos_id, mesh.device)
         result = score(make_passes(part, layout, mesh, config, dtype), task, corpus, config)
+        if result and config.model.encoder_blocks and config.eval.beams:
+            result |= bleu(load(folder, trust_code=True, device=mesh.device), corpus, config, mesh)
+        if result and (overlong := mesh.on_first(lambda: report_overlong(config, corpus, ["valid"]))):
+            result["overlong"] = overlong
     if not result:
         raise UserError(f"{', '.join(config.data.sources)} has no validation split; prepare it with --valid")
     return result
 
 
-def _score_split(passes: Passes, task: CausalTask, split: Validation, beat: Callable[[], None]) -> dict[str, Any]:
-    mesh, size = passes.mesh, passes.evaluation_rows
+@contextmanager
+def _evaluating(passes: Passes, config: Config) -> Iterator[None]:
+    """Training gets its own lengths and memory back afterwards."""
+    network = passes.part.network
+    before = network.config, network.memory, network.training
+    # On a CPU a second graph, without gradients, would take longer to compile than it saves.
+    eager = passes.mesh.device.type == "cpu" and network.compiled
+    with torch.no_grad(), torch.compiler.set_stance("force_eager") if eager else nullcontext():
+        network.config, network.memory = config.model, None
+        network.eval()
+        yield
+    network.config, network.memory = before[:2]
+    network.train(before[2])
+
+
+def _score_split(
+    passes: Passes, task: NextTokenTask, split: Validation, streams: int, beat: Callable[[], None]
+) -> dict[str, Any]:
+    """The split's rows are the streams' first sequences, then their second ones, and so on."""
+    mesh, size, network = passes.mesh, passes.evaluation_rows, passes.part.network
     totals = torch.zeros(2, dtype=torch.float64, device=mesh.device)
-    for first in range(0, len(split), size * mesh.data.size):
-        rows = share(range(first, min(first + size * mesh.data.size, len(split))), mesh.data)
-        batch, count = task.to_device(task.batch(split.rows(rows), size))
-        totals[0] += passes.evaluate(batch)
-        totals[1] += count
-        beat()
+    for first in range(0, streams, size * mesh.data.size):
+        own = share(range(first, min(first + size * mesh.data.size, streams)), mesh.data)
+        if network.config.memory:
+            network.memory = Memory(network.config, network.layers, size, passes.dtype, mesh.device)
+        for offset in range(0, len(split), streams):
+            batch, count = task.to_device(task.batch(split.rows(range(offset + own.start, offset + own.stop)), size))
+            totals[0] += passes.evaluate(batch)
+            totals[1] += count
+            if network.memory:
+                network.memory.advance(batch.inputs_BT.shape[1])
+            beat()
     dist.all_reduce(totals, group=mesh.world.group)
     nats, tokens = float(totals[0]) / mesh.tensor.size, int(totals[1]) // mesh.model.size
     return _figures(nats / tokens, nats / math.log(2) / split.bytes if split.bytes else None, tokens)

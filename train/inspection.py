@@ -72,17 +72,24 @@ def batch_text(run: Path, step: int) -> list[str]:
     else:
         config, corpus = preflight.open_data(load_config(run / "config.yaml"))
         parent = config.run.branch_from
-        state = starting_state(config, store.read_manifest(Path(parent)) if parent else None)
+        state = starting_state(config, corpus, store.read_manifest(Path(parent)) if parent else None)
     if step <= state.branched_at:
         raise UserError(f"step {step} was before {run} began; inspect the run of {config.run.branch_from}")
 
-    texts = []
-    for targets in state.batches(config, corpus).rows(state.batch_index(step), range(config.train.batch)).targets:
+    def texts(tokens: list[int]) -> list[str]:
         documents: list[list[int]] = [[]]
-        for token in targets[targets != UNSCORED].tolist():
+        for token in tokens:
             if token == corpus.eos_id:
                 documents.append([])
-            else:
+            elif token != UNSCORED:
                 documents[-1].append(token)
-        texts.append("<|end of document|>".join(map(corpus.tokenizer.decode, documents)))
-    return texts
+        return list(map(corpus.tokenizer.decode, documents))
+
+    rows = state.batches(config, corpus).rows(state.batch_index(step), range(config.train.batch))
+    documents = list(map(texts, rows.targets.tolist()))
+    if rows.sources is not None:
+        sides = zip(map(texts, rows.sources.tolist()), documents, strict=True)
+        documents = [
+            list(map("<|target|>".join, zip(sources, targets[:-1], strict=False))) for sources, targets in sides
+        ]
+    return list(map("<|end of document|>".join, documents))

@@ -15,7 +15,7 @@ from ..configs import Config, Interrupted, config_from_dict
 from ..data import Corpus, prefetch
 from ..infer import load
 from ..model import Batch, Network
-from . import continuity, lease, rundir
+from . import continuity, lease, preflight, rundir
 from .checkpoints import Checkpoints
 from .evaluation import score
 from .loop import loop
@@ -26,7 +26,7 @@ from .report import Report, sources
 from .resume import Start, find_start
 from .schedule import last_step_before_decay
 from .state import RunState
-from .task import CausalTask, share
+from .task import NextTokenTask, share
 from .trainer import Trainer
 from .versions import record_versions
 from .watchdog import watch
@@ -42,7 +42,7 @@ def carry_on(config: Config, corpus: Corpus, stop: threading.Event) -> dict[str,
         mesh = machine.mesh
         mesh.on_first(lambda: run.mkdir(parents=True, exist_ok=True) or stack.enter_context(lease.hold(run)))
         beat = stack.enter_context(watch(run, mesh, config.parallel.timeout))
-        start = find_start(config, mesh)
+        start = find_start(config, corpus, mesh)
         state = start.state
         if start.resumed and start.checkpoint:
             # Another job may have saved since this one was checked.
@@ -85,9 +85,10 @@ def _train(
             metrics = stack.enter_context(closing(Metrics(run, state.log_sizes)))
             progress = stack.enter_context(closing(Progress(run, config.train.last_step, config.log.seconds)))
             _announce(config, machine, start, parameters)
+            preflight.report_overlong(config, corpus, ["train", "valid"])
             record_versions(run, config.model, state.step)
 
-        task, batches = CausalTask(config, corpus.eos_id, mesh.device), state.batches(config, corpus)
+        task, batches = NextTokenTask(config, corpus.eos_id, mesh.device), state.batches(config, corpus)
         rows = share(range(config.train.batch), mesh.data)
 
         def fetch(step: int) -> Batch:
@@ -97,8 +98,7 @@ def _train(
         trainer = Trainer(config, machine, task, fresh=start.checkpoint is None)
         beat()
         if start.checkpoint:
-            trainer.load(*start.checkpoint, moments=state.updates > 0)
-            trainer.optimizer.updates, trainer.zero.scaler_state = state.updates, state.loss_scaler
+            trainer.load(*start.checkpoint, state)
             beat()
 
         checkpoints = Checkpoints(config, corpus, batches, trainer, metrics)

@@ -1,5 +1,6 @@
 """Everything that can be checked before torch is imported, a rank is started or a job is queued."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -7,8 +8,18 @@ from ..checkpoint import store, trust
 from ..configs import Config, Overrides, UserError, config_from_dict
 from ..configs.fields import DERIVED, user_path
 from ..configs.layout import check_layout, fewest_ranks
+from ..configs.load import keys_of
 from ..data import Corpus, open_corpus
 from . import continuity, demo, rundir
+
+log = logging.getLogger("manyheads")
+
+# What a run stored for its evaluations gives way to a length that is asked for.
+_GIVE_WAY = {
+    "model.memory": [("eval", "memory")],
+    "model.max_distance": [("eval", "max_distance")],
+    "data.seq_len": [("eval", "seq_len"), ("data", "source_len")],
+}
 
 
 def check_training(config: Config) -> tuple[Config, Corpus]:
@@ -20,6 +31,7 @@ def check_training(config: Config) -> tuple[Config, Corpus]:
     run = Path(_absolute(config.run.dir))
     rundir.check_usable(run)
     config, corpus = open_data(config)
+    corpus.require_training()
     config = config.replace({"run.dir": str(run)})
     if config.run.branch_from:
         config = config.replace({"run.branch_from": _absolute(config.run.branch_from)})
@@ -44,6 +56,10 @@ def check_evaluation(
     kept = {name: values for name, values in manifest.config.items() if name in ("run", "data", "model")}
     kept["data"] = {key: value for key, value in kept["data"].items() if not key.startswith("cache_")}
     kept["train"] = {"batch": trained.train.batch, "precision": trained.train.precision, "compile": False}
+    kept["eval"] = trained.eval.model_dump(exclude={"every", "tokens", "prompt"})
+    for key in keys_of(overrides):
+        for section, name in _GIVE_WAY.get(key, ()):
+            kept[section].pop(name, None)
     config = config_from_dict(kept, overrides)
     check_layout(config, fewest_ranks(config))
     continuity.require_same_weights(trained, config, folder)
@@ -55,7 +71,7 @@ def check_evaluation(
 def open_data(config: Config) -> tuple[Config, Corpus]:
     config, corpus = _open_corpus(config)
     if config.model.vocab_size == DERIVED:
-        config = config.replace({"model.vocab_size": corpus.vocab_size})
+        config = config.with_vocabulary(corpus.vocab_size)
     if config.model.vocab_size < corpus.vocab_size:
         raise UserError(
             f"model.vocab_size={config.model.vocab_size} is smaller than the data's vocabulary of "
@@ -75,7 +91,36 @@ def _open_corpus(config: Config) -> tuple[Config, Corpus]:
     if len(sources) < len(config.data.sources):
         raise UserError(f"data.mix names one dataset twice: {', '.join(config.data.sources)}")
     config = config.replace({"data.mix": sources} if config.data.mix else {"data.path": next(iter(sources))})
-    return config, open_corpus(sources, cache_dir=config.data.cache_dir, cache_gib=config.data.cache_gib)
+    corpus = open_corpus(sources, cache_dir=config.data.cache_dir, cache_gib=config.data.cache_gib)
+    return _fit_to_records(config, corpus), corpus
+
+
+def _fit_to_records(config: Config, corpus: Corpus) -> Config:
+    model, path = config.model, corpus.datasets[0].path
+    if corpus.kind == "text":
+        if model.encoder_blocks:
+            raise UserError(f"an encoder-decoder needs source and target records, but {path} holds plain text")
+        return config
+    if not model.encoder_blocks:
+        raise UserError(f"{path} holds source and target pairs, which need an encoder-decoder such as `transformer`")
+    if config.data.source_len == DERIVED:
+        source_len = corpus.source_len(config.data.seq_len)
+        longest = model.max_positions if model.position == "learned" else source_len
+        config = config.replace({"data.source_len": min(source_len, longest)})
+    # This refuses rows that no pair fits.
+    corpus.overlong(config.data.seq_len, config.data.source_len)
+    return config
+
+
+def report_overlong(config: Config, corpus: Corpus, splits: list[str]) -> int:
+    """Warn of the pairs of these splits that fit no row, and count them."""
+    data = config.data
+    counts = corpus.overlong(data.seq_len, data.source_len)
+    counts = {split: counts[split] for split in splits if split in counts and counts[split][0]}
+    for split, (count, total) in counts.items():
+        lengths = f"data.source_len={data.source_len} or data.seq_len={data.seq_len}"
+        log.warning(f"warning: {count:,} of {total:,} {split} pairs are longer than {lengths}, and are left out")
+    return sum(count for count, _ in counts.values())
 
 
 def _absolute(path: str) -> str:

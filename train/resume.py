@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..checkpoint import store
 from ..configs import Config, UserError
+from ..data import Corpus
 from ..parallel.mesh import Mesh
 from . import rundir
 from .state import RunState, starting_state
@@ -19,7 +20,7 @@ class Start(NamedTuple):
     resumed: bool = False
 
 
-def find_start(config: Config, mesh: Mesh) -> Start:
+def find_start(config: Config, corpus: Corpus, mesh: Mesh) -> Start:
     """The run's newest good checkpoint; failing any, the one it branches from, or its beginning."""
     run = Path(config.run.dir)
     folders, has_saved = mesh.on_first(lambda: (store.list_checkpoints(run), rundir.read_record(run).get("saved")))
@@ -42,8 +43,8 @@ def find_start(config: Config, mesh: Mesh) -> Start:
     if config.run.branch_from:
         folder = Path(config.run.branch_from)
         manifest = _verified(folder, mesh)
-        return Start(starting_state(config, manifest), (folder, manifest))
-    return Start(starting_state(config, None))
+        return Start(starting_state(config, corpus, manifest), (folder, manifest))
+    return Start(starting_state(config, corpus, None))
 
 
 def _verified(folder: Path, mesh: Mesh) -> store.Manifest:

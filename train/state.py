@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from ..checkpoint.store import Manifest
-from ..configs import Config
+from ..configs import Config, config_from_dict
 from ..data import Batches, Corpus
 from .guard import Guard
 
@@ -16,6 +16,8 @@ class RunState(BaseModel):
     updates: int = 0
     """Steps that the optimizer's moments have seen."""
     skipped: int = 0
+    remembered: int = 0
+    """Tokens of each stream in the memory."""
     loss_scaler: dict[str, Any] = {}
     guard: Guard = Guard()
     validation: dict[str, Any] = {}
@@ -38,20 +40,26 @@ class RunState(BaseModel):
             batch=config.train.batch,
             seed=config.run.seed,
             origin=self.origin,
+            streams=config.model.memory > 0,
+            source_len=config.data.source_len,
         )
 
     def batch_index(self, step: int) -> int:
         return step - 1 + self.batch_offset
 
 
-def starting_state(config: Config, parent: Manifest | None) -> RunState:
+def starting_state(config: Config, corpus: Corpus, parent: Manifest | None) -> RunState:
     """Of a new run, or of a branch from `parent`."""
     if parent is None:
         return RunState(batch_offset=config.data.skip_batches)
     state = RunState.model_validate(parent.state)
     skipped_batches = config.data.skip_batches - parent.config["data"]["skip_batches"]
+    # A memory is kept only if its streams go on.
+    before, now = config_from_dict(parent.config).by_key(), config.by_key()
+    same_streams = all(before[key] == now[key] for key in ("model.memory", "train.batch", "data.skip_batches"))
     return RunState(
         step=state.step,
+        remembered=state.remembered if same_streams and state.data == corpus.identity else 0,
         branched_at=state.step,
         tokens=state.tokens,
         # The moments of one optimizer mean nothing to the other.

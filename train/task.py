@@ -1,4 +1,4 @@
-"""The causal language-modelling task: rows of tokens to a batch of fixed shape."""
+"""Predicting each next token, of a text or of a pair's target: rows of tokens to a batch of fixed shape."""
 
 import numpy as np
 import torch
@@ -9,19 +9,25 @@ from ..model import Batch
 from ..parallel.mesh import Axis
 
 
-class CausalTask:
+class NextTokenTask:
     def __init__(self, config: Config, eos_id: int, device: torch.device) -> None:
         self._mask_documents, self._eos_id, self._device = config.data.mask_documents, eos_id, device
 
     def batch(self, rows: Rows, size: int) -> Batch:
         """`size` rows in host memory, the last ones unscored padding, so that all ranks work in step."""
-        padding = ((0, size - len(rows.inputs)), (0, 0))
-        inputs = np.pad(rows.inputs, padding)
-        targets = np.pad(rows.targets, padding, constant_values=UNSCORED)
-        # The end-of-document token is the first input of the next document.
-        segments = [np.cumsum(inputs == self._eos_id, 1, np.int32)] if self._mask_documents else []
-        tensors = map(torch.from_numpy, (inputs, targets, *segments))
-        return Batch(*(tensor.pin_memory() if self._device.type == "cuda" else tensor for tensor in tensors))
+        if self._mask_documents and rows.segments is None:
+            # The end-of-document token is the first input of the next document.
+            rows = rows._replace(segments=np.cumsum(rows.inputs == self._eos_id, 1, np.int32))
+
+        def padded(array: np.ndarray | None, value: int = 0) -> torch.Tensor | None:
+            if array is None:
+                return None
+            tensor = torch.from_numpy(np.pad(array, ((0, size - len(array)), (0, 0)), constant_values=value))
+            return tensor.pin_memory() if self._device.type == "cuda" else tensor
+
+        others = map(padded, (rows.segments, rows.sources, rows.source_segments))
+        numbers = torch.from_numpy(np.arange(size))
+        return Batch._make([padded(rows.inputs), padded(rows.targets, UNSCORED), *others, numbers])
 
     def to_device(self, batch: Batch) -> tuple[Batch, torch.Tensor]:
         """The batch, and its count of scored tokens."""

@@ -2,22 +2,24 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ..checkpoint import store
+from ..checkpoint.boxes import Box, Boxes
 from ..checkpoint.load import load_boxes
 from ..configs import Config
-from ..model import Batch
+from ..model import Batch, Memory
 from ..model.init import key_of
 from ..parallel.part import build_part, compile_layers, recompute_blocks
 from ..parallel.passes import make_passes
 from ..parallel.zero import Zero
 from .machine import Machine
 from .optimizer import Optimizer
-from .task import CausalTask
+from .state import RunState
+from .task import NextTokenTask, share
 
 
 class Outcome(NamedTuple):
@@ -29,7 +31,7 @@ class Outcome(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, config: Config, machine: Machine, task: CausalTask, fresh: bool = True) -> None:
+    def __init__(self, config: Config, machine: Machine, task: NextTokenTask, fresh: bool = True) -> None:
         mesh, layout, dtype, compiled, _ = machine
         self.mesh, self.task, self._seed = mesh, task, config.run.seed
         self.zero = Zero(config, mesh, dtype)
@@ -50,6 +52,10 @@ class Trainer:
         self.zero.start(self.part.network, self.optimizer)
         self.optimizer.attach(self.zero.master)
         self.passes = make_passes(self.part, layout, mesh, config, dtype)
+        self._batch, self._streams = config.train.batch, share(range(config.train.batch), mesh.data)
+        if config.model.memory:
+            rows = layout.micro_batch * layout.micro_batches
+            self.part.network.memory = Memory(config.model, layers, rows, dtype, mesh.device)
 
     def step(self, step: int, batch: Batch, lr: float) -> Outcome:
         """Losses are summed, and divided once by the whole batch's count of scored tokens."""
@@ -58,6 +64,8 @@ class Trainer:
         batch, count = self.task.to_device(batch)
         dist.all_reduce(count, group=mesh.data.group)
         loss = self.passes.train(batch, 1 / count, self.zero)
+        if memory := self.part.network.memory:
+            memory.advance(batch.inputs_BT.shape[1])
 
         optimizer.lr, optimizer.gradient_norms = lr, {}
         self.zero.step()
@@ -69,11 +77,32 @@ class Trainer:
         norm = math.hypot(*optimizer.gradient_norms.values()) if optimizer.gradient_norms else math.inf
         return Outcome(float(loss / count), norm, int(count), optimizer.lr)
 
-    def load(self, folder: Path, manifest: store.Manifest, moments: bool) -> None:
-        boxes = self.optimizer.boxes(replicas=True)
-        load_boxes(folder, manifest, boxes if moments else {"weights": boxes["weights"]})
+    def boxes(self, replicas: bool) -> Boxes:
+        """Views of all the tensors that a checkpoint holds. Without `replicas`, no two ranks have the same."""
+        boxes, network = self.optimizer.boxes(replicas), self.part.network
+        if network.memory and self._streams and (replicas or self.mesh.tensor.rank == 0):
+            rows, corner = len(self._streams), (self._streams.start, 0, 0)
+            boxes["memory"] = [
+                Box(network.layer_name(layer), (self._batch, *x_BMD.shape[1:]), corner, x_BMD[:rows])
+                for layer, x_BMD in network.memory.inputs.items()
+            ]
+        return boxes
+
+    def counters(self) -> dict[str, Any]:
+        """The rest of what a checkpoint needs, as fields of `RunState`."""
+        memory = self.part.network.memory
+        remembered = memory.length if memory else 0
+        return {"updates": self.optimizer.updates, "loss_scaler": self.zero.scaler_state, "remembered": remembered}
+
+    def load(self, folder: Path, manifest: store.Manifest, state: RunState) -> None:
+        wanted = {"weights": True, "memory": state.remembered}
+        boxes = self.boxes(replicas=True)
+        load_boxes(folder, manifest, {kind: boxes[kind] for kind in boxes if wanted.get(kind, state.updates)})
         self.zero.publish_master()
         self.passes.update_copies()
+        self.optimizer.updates, self.zero.scaler_state = state.updates, state.loss_scaler
+        if self.part.network.memory:
+            self.part.network.memory.length = state.remembered
 
 
 def _generator(device: torch.device) -> torch.Generator:

@@ -34,7 +34,7 @@ def test_every_preset_shrinks(name):
     config = load_config(name, ["model.layers=4", "model.width=64", "model.heads=4", "train.steps=20"])
     assert (config.model.head_size, config.parallel.tensor) == (16, 1)
     assert config.model.ffn_width <= 256
-    assert config.optim.warmup_steps == 1
+    assert config.optim.warmup_steps == (4 if config.model.norm_place == "post" else 1)
 
 
 @pytest.mark.parametrize(

@@ -5,24 +5,15 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from networks import SHAPE, random_network
 
 from manyheads.configs import UserError, load_config
 from manyheads.model import Batch, Cache, loss
-from manyheads.model.attention import attend
+from manyheads.model.attend import Bias, attend
 from manyheads.model.context import make_context
 from manyheads.model.init import initialise
 from manyheads.model.positions import alibi_slopes
 from manyheads.parallel.part import build_part, compile_layers
-
-SHAPE = ["model.layers=2", "model.width=32", "model.heads=4", "model.vocab_size=50"]
-
-
-def random_network(*overrides, device="cpu"):
-    torch.manual_seed(0)
-    network = build_part(load_config("decoder", [*SHAPE, *overrides]), torch.device(device), torch.float32).network
-    for weight in network.parameters():
-        torch.nn.init.normal_(weight, std=0.4)
-    return network
 
 
 @pytest.mark.parametrize("position", ["sinusoidal", "alibi"])
@@ -62,13 +53,13 @@ def test_alibi_slopes_for_twelve_heads_are_the_published_ones():
 
 def test_positions_stay_exact_in_a_bf16_model():
     config = load_config("decoder", SHAPE).model
-    cos, _ = make_context(config, Batch(torch.zeros(1, 8193, dtype=int)), None, flex=False).rotation
+    cos, _ = make_context(config, Batch(torch.zeros(1, 8193, dtype=int))).rotation
     expected = [[math.cos(t * 10000 ** (-i / 4)) for i in range(4)] for t in range(8193)]
     torch.testing.assert_close(cos[:, 0], torch.tensor(expected), rtol=0, atol=1e-7)
     assert not list(random_network("model.position=sinusoidal").buffers())
 
 
-@pytest.mark.parametrize("position", ["rope", "alibi", "none"])
+@pytest.mark.parametrize("position", ["rope", "alibi", "sinusoidal", "learned", "xl", "none"])
 def test_a_masked_document_reads_as_if_it_were_alone(position):
     network, tokens = random_network(f"model.position={position}"), torch.randint(50, (1, 12))
     packed = network(Batch(tokens, None, (torch.arange(12)[None] >= 5).int()))
@@ -76,10 +67,10 @@ def test_a_masked_document_reads_as_if_it_were_alone(position):
     assert not torch.allclose(packed[:, 5:], network(Batch(tokens))[:, 5:], atol=1e-2)
 
 
-@pytest.mark.parametrize("position", ["rope", "alibi", "sinusoidal", "learned"])
+@pytest.mark.parametrize("position", ["rope", "alibi", "sinusoidal", "learned", "xl"])
 @pytest.mark.parametrize("variant", ["model.kv_heads=1", "model.window=3"])
 def test_the_cache_gives_the_logits_of_the_whole_sequence(position, variant):
-    network, tokens, cache = random_network(f"model.position={position}", variant), torch.randint(50, (2, 9)), Cache(9)
+    network, tokens, cache = random_network(f"model.position={position}", variant), torch.randint(50, (2, 9)), Cache()
     with torch.no_grad():
         pieces = [network(Batch(piece), cache=cache) for piece in tokens.split([4, 1, 3, 1], 1)]
         torch.testing.assert_close(torch.cat(pieces, 1), network(Batch(tokens)), rtol=1e-4, atol=1e-4)
@@ -91,15 +82,15 @@ def test_flex_attention_reads_the_same_mask_and_bias():
     batch = Batch(torch.zeros(2, 40, dtype=int), None, torch.randint(9, (2, 40)).eq(0).cumsum(1))
     q, (k, v) = torch.randn(2, 4, 40, 16), torch.randn(2, 2, 2, 40, 16)
     with torch.compiler.set_stance("force_eager"):
-        flex, dense = (make_context(config, batch, None, flex) for flex in (True, False))
-    torch.testing.assert_close(attend(q, k, v, flex, flex.slopes_H), attend(q, k, v, dense, dense.slopes_H))
+        flex, dense = (make_context(config, batch, flex=flex) for flex in (True, False))
+    torch.testing.assert_close(attend(q, k, v, flex, Bias(flex.slopes_H)), attend(q, k, v, dense, Bias(dense.slopes_H)))
 
 
 @pytest.mark.parametrize(("length", "groups"), [(1, 4), (128, 1), (300, 2), (601, 4)])
 def test_bf16_attention_on_a_cpu_is_causal_attention(length, groups):
-    context = make_context(load_config("decoder").model, Batch(torch.zeros(2, length)), None, flex=False)
+    context = make_context(load_config("decoder").model, Batch(torch.zeros(2, length)))
     inputs = [torch.randn(2, heads, length, 16).bfloat16().requires_grad_() for heads in (4, groups, groups)]
-    ours = attend(*inputs, context, None)
+    ours = attend(*inputs, context, Bias())
     expected = F.scaled_dot_product_attention(*(x.double() for x in inputs), is_causal=True, enable_gqa=True)
     weights = torch.randn(ours.shape)
     for a, b in zip(*([y, *torch.autograd.grad((y * weights).sum(), inputs)] for y in (ours, expected)), strict=True):
@@ -107,7 +98,9 @@ def test_bf16_attention_on_a_cpu_is_causal_attention(length, groups):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", ["model.position=rope", "model.position=alibi model.window=50 model.kv_heads=2"])
+@pytest.mark.parametrize(
+    "options", ["model.position=rope", "model.position=xl", "model.position=alibi model.window=50 model.kv_heads=2"]
+)
 def test_compiled_gpu_kernels_give_the_cpus_gradients(options):
     tokens, gradients = torch.randint(50, (2, 200)), []
     reference = random_network("model.head_size=64", *options.split())

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from support import assert_same_run, tiny, train_all
+from support import ADAPTIVE, TRANSFORMER, XL, assert_same_run, tiny, train_all
 
 pytestmark = pytest.mark.slow
 
@@ -11,6 +11,8 @@ OPTIMIZERS = "optim.name=muon", "optim.name=adamw"
 TYING = "model.tie_embeddings=false", "model.tie_embeddings=true"
 GPT2 = "model.position=learned model.norm=layer model.bias=true model.ffn=gelu model.qk_norm=false"
 PLUGINS = "model.mixer=mylab:RunningMean model.mixer_options.taps=2 model.ffn=mylab:SquaredRelu"
+OLMO2 = "model.qk_norm=wide model.norm_place=output"
+PRE_NORM = "model.norm_place=pre optim.name=muon"
 # At a high rate, training itself soon amplifies a rounding error past any tolerance.
 BF16 = "train.precision=bf16 optim.lr=0.002"
 
@@ -61,6 +63,16 @@ CASES = [
     *each(3, "parallel.zero=3 train.micro_batch=1", OPTIMIZERS, model=BF16),
     *each(3, "parallel.zero=2 train.micro_batch=1", model=BF16),
     *each(4, "parallel.tensor=4", model=f"{BF16} model.kv_heads=1"),
+    *each(1, "train.micro_batch=2 train.recompute=full", [TRANSFORMER, XL]),
+    *each(2, "parallel.tensor=2 train.recompute=selective", [f"{TRANSFORMER} {PRE_NORM}", f"{XL} {PRE_NORM}"]),
+    *each(2, "parallel.tensor=2", [OLMO2, f"{OLMO2} model.kv_heads=1", f"{XL} model.kv_heads=1"]),
+    *each(2, "parallel.pipeline=2 parallel.schedule=interleaved", [TRANSFORMER, f"{XL} {ADAPTIVE} model.layers=4"]),
+    *each(2, "parallel.pipeline=2", ["model.memory=9"]),
+    *each(3, "parallel.zero=3 train.micro_batch=2", [TRANSFORMER, f"{XL} {ADAPTIVE}"]),
+    *each(3, "parallel.zero=2 train.micro_batch=1", [TRANSFORMER, f"{XL} {ADAPTIVE}"]),
+    *each(3, "parallel.pipeline=3", [f"{TRANSFORMER} {PRE_NORM}", f"{XL} {ADAPTIVE} model.layers=4"]),
+    *each(8, "parallel.tensor=2 parallel.pipeline=2 train.micro_batch=2", [TRANSFORMER, f"{XL} {ADAPTIVE}"]),
+    *each(4, "parallel.tensor=2 parallel.pipeline=2", [TRANSFORMER, XL], [BF16]),
     *each(
         4,
         "parallel.tensor=2 parallel.pipeline=2",
@@ -70,7 +82,7 @@ CASES = [
 
 
 @pytest.fixture(scope="module")
-def trained(dataset, tmp_path_factory):
+def trained(dataset, pairs, tmp_path_factory):
     """The run directory of a case. The first case of a world size trains all of them."""
     folder, runs = tmp_path_factory.mktemp("layouts"), {}
 
@@ -79,7 +91,8 @@ def trained(dataset, tmp_path_factory):
             wanted = [other for other in CASES if other[0] == case[0] > 1] or [case]
             paths = [folder / str(len(runs) + index) for index in range(len(wanted))]
             runs.update(zip(wanted, paths, strict=True))
-            train_all(case[0], [tiny(dataset, runs[one], *one[1].split(), *one[2].split()) for one in wanted])
+            data = {one: pairs if TRANSFORMER in one[2] else dataset for one in wanted}
+            train_all(case[0], [tiny(data[one], runs[one], *one[1].split(), *one[2].split()) for one in wanted])
         return runs[case]
 
     return get

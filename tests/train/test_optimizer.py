@@ -35,7 +35,7 @@ def test_training_follows_a_plain_pytorch_loop(dataset, tmp_path, name, toleranc
         optimizers.append(torch.optim.Muon(matrices, momentum=optim.momentum, adjust_lr_fn="match_rms_adamw"))
     batches, losses, norms = Batches(open_corpus({str(dataset): 1}), seq_len=15, batch=7, seed=0), [], []
     for step in range(10):
-        inputs, targets = map(torch.from_numpy, batches.rows(step, range(7)))
+        inputs, targets = map(torch.from_numpy, batches.rows(step, range(7))[:2])
         loss = F.cross_entropy(network(Batch(inputs)).mT, targets)
         network.zero_grad()
         loss.backward()
