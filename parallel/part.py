@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -105,9 +105,11 @@ def recompute_blocks(network: Network, mode: str) -> None:
 def compile_layers(network: Network) -> None:
     """Blocks of a kind share one compiled graph. ZeRO's hooks on a block stay outside it."""
     network.compiled = True
+    # The random numbers that the compiler generates for a CPU take four times as long as torch's own.
+    options: dict[str, Any] = {"fallback_random": next(network.parameters()).is_cpu}
     for layer in network.layers.values():
         if isinstance(layer, Block):
-            layer.forward = torch.compile(layer.forward, dynamic=False)
+            layer.forward = torch.compile(layer.forward, dynamic=False, options=options)
         elif isinstance(layer, Head):
             scorer = layer.adaptive or layer
             scorer.score = torch.compile(scorer.score, dynamic=False)
