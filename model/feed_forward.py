@@ -2,17 +2,24 @@
 
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..configs import ModelConfig
 from .context import Context
 
+
+def _relu(x: Tensor) -> Tensor:
+    # Compiled for a CPU, F.relu saves a mask of booleans, which takes half as long as the matrix products.
+    return (x + x.abs()) * 0.5 if x.is_cpu and torch.compiler.is_compiling() else F.relu(x)
+
+
 _ACTIVATIONS = {
     "swiglu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
+    "relu": _relu,
 }
 
 

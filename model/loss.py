@@ -71,7 +71,9 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any, x_ND: Tensor, weight_VD: Tensor, bias_V: Tensor | None, targets_N: Tensor, score: Score, train: bool
     ) -> Tensor:
         limit = CPU_CHUNK if x_ND.device.type == "cpu" else GPU_CHUNK
-        chunks = max(1, min(len(x_ND), -(-len(x_ND) * len(weight_VD) // limit)))
+        fewest = max(1, min(len(x_ND), -(-len(x_ND) * len(weight_VD) // limit)))
+        # Equal chunks need only one compiled graph.
+        chunks = next((count for count in range(fewest, 2 * fewest) if len(x_ND) % count == 0), fewest)
         losses, dx_ND, dweight_VD = [], torch.empty_like(x_ND), None
         dbias_V = None if bias_V is None else torch.zeros_like(bias_V, dtype=torch.float32)
         for x, targets, dx in zip(*(t.tensor_split(chunks) for t in (x_ND, targets_N, dx_ND)), strict=True):
