@@ -47,14 +47,18 @@ def derive(config: Config) -> Config:
 
 def _default_rate(config: Config) -> float:
     width = config.model.width
+    if config.model.pretrained:
+        return 0.0012 / width**0.5
     if config.model.norm_place == "post":
         return min(0.002, 0.36 / width)
     return 0.1 / width**0.5 if config.optim.name == "muon" else min(0.004, 0.8 / width)
 
 
 def default_warmup(config: Config) -> int:
-    """Post-norm blocks collapse under a rate that rises quickly."""
+    """Post-norm blocks collapse under a rate that rises quickly, and pretrained weights meet moments of zero."""
     steps = config.train.steps
+    if config.model.pretrained:
+        return min(1000, -(-steps // 10))
     return min(4000, steps // 5) if config.model.norm_place == "post" else min(1000, steps // 20)
 
 

@@ -42,6 +42,14 @@ def _items(value: Any) -> Any:
     return re.findall(r"[^\s,()\[\]]+", value) if isinstance(value, str) else value
 
 
+def _patterns(value: Any) -> Any:
+    """Like `_items`, but an item may hold brackets, and commas within braces."""
+    if not isinstance(value, str):
+        return value
+    listed = value.strip()[1:-1] if re.fullmatch(r"\s*\[.*\]\s*", value) else value
+    return re.findall(r"(?:\{[^}]*\}|[^\s,'\"])+", listed)
+
+
 def user_path(path: str | Path) -> Path:
     """With ~ expanded. Unlike pathlib, this leaves an unknown ~name as it is, for the caller's error to name."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
@@ -64,6 +72,7 @@ def builtin_or_plugin(*names: str) -> BeforeValidator:
 
 AnyCase = BeforeValidator(_lower)
 Items = BeforeValidator(_items)
+Patterns = BeforeValidator(_patterns)
 Switch = BeforeValidator(_switch)
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_count)]
 Size = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_count)]

@@ -13,6 +13,7 @@ from .fields import (
     Fraction,
     Items,
     NotNegative,
+    Patterns,
     Positive,
     Section,
     Size,
@@ -58,6 +59,9 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
+    pretrained: Text | None = None
+    """A Hugging Face name or folder, a run or a checkpoint, whose weights this run starts from at step 0. It sets
+    the architecture and a gentle recipe. A name may end in `@revision`."""
     architecture: Annotated[Literal["decoder", "encoder-decoder"], AnyCase] = "decoder"
     """A `decoder` continues text. An `encoder-decoder` turns the source of a pair into its target."""
     parameters: Size | None = None
@@ -86,7 +90,8 @@ class ModelConfig(Section):
     """Llama 3's `[factor, short, long]`: wavelengths above `long` tokens grow by `factor`, those below `short`
     stay, and those between are blended."""
     max_positions: Size = DERIVED
-    """Rows of the `learned` position table. Default: `data.seq_len`."""
+    """Rows of the `learned` position table; with other positions, a pretrained model's context. Default:
+    `data.seq_len`."""
     window: Size | None = None
     """A token attends to itself and at most `window - 1` tokens before it."""
     memory: Count = 0
@@ -131,6 +136,9 @@ class ModelConfig(Section):
     """`zero`: unit embeddings, fan-in matrices, and output projections that start at zero. `gpt2`: a standard
     deviation of 0.02, divided by the root of 2 x layers for output projections. `normal`: 0.02 throughout.
     `xavier`: a variance of 2 / (fan-in + fan-out)."""
+    prompt_prefix: Annotated[Literal["eos", "tokenizer"], AnyCase] = "eos"
+    """What comes before a prompt: the token that ends documents, or as in `transformers` whatever the tokenizer
+    adds, which may be nothing."""
 
     @property
     def encoder_blocks(self) -> int:
@@ -165,6 +173,8 @@ class TrainConfig(Section):
     """Sequences per optimizer step over the whole job."""
     label_smoothing: Fraction = 0
     """The share of each target that is spread evenly over the vocabulary. Evaluation does not smooth."""
+    freeze: Annotated[tuple[Text, ...], Patterns] = ()
+    """Weights to leave as they are, by patterns of their names or their modules': `embedding,blocks.{0..5},*.bias`."""
     micro_batch: Size | None = None
     """Most sequences per forward pass on one rank. Default: what fits the device."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
@@ -189,11 +199,12 @@ class TrainConfig(Section):
 
 class OptimConfig(Section):
     name: Annotated[Literal["muon", "adamw"], AnyCase] = "muon"
-    """`muon` updates the blocks' matrices with Muon and the rest with AdamW."""
+    """`muon` updates the blocks' matrices with Muon and the rest with AdamW. From `model.pretrained` the default
+    is `adamw`."""
     lr: Positive = DERIVED
     """Peak learning rate. Muon's updates are scaled to AdamW's size, so both take similar rates.
     Default: 0.1 / sqrt(width) for Muon; 0.8 / width, at most 0.004, for AdamW; after post-norm blocks, 0.36 / width,
-    at most 0.002."""
+    at most 0.002; from `model.pretrained`, 0.0012 / sqrt(width)."""
     embedding_lr_scale: Positive = DERIVED
     """The input embeddings' rate as a multiple of `optim.lr`. Default: sqrt(width) for unit embeddings,
     else 1."""
@@ -201,7 +212,7 @@ class OptimConfig(Section):
     """What follows the warm-up: a constant rate and then a linear decay, a cosine, or 1 / sqrt(step)."""
     warmup_steps: Count = DERIVED
     """Steps of linear warm-up. Default: a twentieth of the run, at most 1,000; with post-norm blocks, a
-    fifth, at most 4,000."""
+    fifth, at most 4,000; from `model.pretrained`, a tenth, at most 1,000."""
     decay_steps: Count = DERIVED
     """Length of `wsd`'s final decay. Default: 40% of the run."""
     final_lr_scale: Annotated[float, Field(ge=0, le=1)] = 0
