@@ -8,11 +8,16 @@ import typer
 
 from ..configs import Failure
 from ..parallel.job import abort, find_job, host, leave
+from .attention import attention
+from .average import average
+from .fit import fit
 from .generate import generate
 from .inspect import inspect
+from .plan import plan
 from .prepare import prepare
 from .status import status
 from .submit import selftest, submit, supervise
+from .sweep import sweep
 from .train import evaluate, train
 
 app = typer.Typer(
@@ -28,8 +33,13 @@ app.command()(prepare)
 app.command()(inspect)
 app.command("eval")(evaluate)
 app.command()(generate)
+app.command()(attention)
+app.command()(average)
 app.command()(submit)
 app.command()(status)
+app.command()(plan)
+app.command()(sweep)
+app.command()(fit)
 app.command()(selftest)
 app.command()(supervise)
 

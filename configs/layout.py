@@ -1,13 +1,15 @@
 """How a run is laid over its ranks: degrees of parallelism, pipeline stages and micro-batches."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 
 from .arithmetic import layer_flops
 from .derive import divisors, one_of
 from .errors import UserError
-from .schema import Config
+from .schema import Config, ModelConfig
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,30 @@ def lay_out(config: Config, ranks: int, largest_micro_batch: int) -> Layout:
     # The interleaved schedule runs its micro-batches in equal rounds.
     while schedule == "interleaved" and micro_batches % max(1, micro_batches // parallel.pipeline):
         micro_batches += 1
-    costs = [layer_flops(config.model, layer, config.data.seq_len) for layer in range(config.model.blocks + 2)]
-    if not _head_can_stand_alone(config):
-        costs[-2:] = [sum(costs[-2:])]
-    starts = balance(costs, _stage_count(config, parallel.pipeline))
-    stages = tuple(range(start, stop) for start, stop in pairwise([*starts, config.model.blocks + 2]))
-    micro_batch = -(-rows // micro_batches)
+    stages, micro_batch = _stages(config), -(-rows // micro_batches)
     return Layout(data, parallel.pipeline, parallel.tensor, parallel.zero, schedule, stages, micro_batch, micro_batches)
 
 
-def balance(costs: list[float], parts: int) -> list[int]:
+def _stages(config: Config) -> tuple[range, ...]:
+    model, length = config.model, config.data.seq_len
+    layers = layer_kinds(model)
+    flops = {layer: layer_flops(model, layer, length) for layer in set(layers)}
+    costs = [flops[layer] for layer in layers]
+    if not _head_can_stand_alone(config):
+        costs[-2:] = [sum(costs[-2:])]
+    starts = _balanced(tuple(costs), _stage_count(config, config.parallel.pipeline))
+    return tuple(range(start, stop) for start, stop in pairwise([*starts, len(layers)]))
+
+
+def layer_kinds(model: ModelConfig) -> list[int]:
+    """For each layer, the first with the same weights and FLOPs. Only the ends of a stack differ from the rest."""
+    encoders, blocks = model.encoder_blocks, model.blocks
+    usual = max(1, encoders) + 1
+    first = [layer if layer in (0, 1, encoders) else 2 for layer in range(usual)]
+    return [*first, *[usual] * (blocks + 1 - usual), blocks + 1]
+
+
+def balance(costs: Sequence[float], parts: int) -> list[int]:
     """Where each of `parts` runs of consecutive items starts, so that the dearest run is the cheapest possible."""
 
     def cut(limit: float) -> list[int] | None:
@@ -88,11 +104,19 @@ def balance(costs: list[float], parts: int) -> list[int]:
     return starts
 
 
-def _runs_needed(costs: list[float], limit: float) -> int:
+# The planner lays one model out thousands of times.
+_balanced = lru_cache(maxsize=256)(balance)
+
+
+def _runs_needed(costs: Sequence[float], limit: float) -> int:
     runs, load = 0, math.inf
     for cost in reversed(costs):
         runs, load = (runs, load + cost) if load + cost <= limit else (runs + 1, cost)
     return runs
+
+
+def works(config: Config, ranks: int) -> bool:
+    return not _problem(config, ranks, config.parallel.tensor, config.parallel.pipeline)
 
 
 def check_layout(config: Config, ranks: int) -> None:

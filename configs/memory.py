@@ -1,55 +1,107 @@
-"""Memory per rank, and the micro-batch that fits in it."""
+"""Memory per rank at the peak of a step, and the micro-batch that fits in it."""
 
+from bisect import bisect_left
+from collections import Counter
 from typing import NamedTuple
 
-from .arithmetic import layer_weights
-from .layout import Layout, lay_out
+from .arithmetic import flops_per_token, layer_weights, slice_size
+from .layout import Layout, lay_out, layer_kinds
 from .schema import Config
 
 # Tokens per micro-batch: past these a CPU falls out of its caches, and a GPU gains nothing more.
 CPU_TOKENS = 2048
 GPU_TOKENS = 65536
-# The share of a GPU that is planned for. The rest covers buffers, the loss's chunk and fragmentation.
-HEADROOM = 0.75
+# The share of a GPU that is planned for. The rest covers CUDA's and NCCL's own memory, and fragmentation.
+HEADROOM = 0.85
+
+# These mirror what the code that trains does: when it compiles for a GPU, and the elements that it takes at once.
+_WORTH_COMPILING = 1e16
+_LOGITS = {False: 2**22, True: 2**28}
+_BUCKET = 2**25
+_PREFETCH = 5 * 10**7
+_MUON_BATCH = 2**27
 
 
 class Memory(NamedTuple):
-    """Bytes on the fullest rank of one pipeline stage. Activations are an estimate."""
+    """Bytes on the fullest rank of one pipeline stage, which add up to its peak."""
 
     weights: int
     gradients: int
     optimizer: int
     activations: int
+    """If all forward passes come first, only what exceeds the gradients, whose room is still free then."""
+    buffers: int
+    """What lives only briefly: logits, gathered weights, messages, and the optimizer's work."""
 
 
 def rank_parameters(config: Config, layout: Layout, pipeline_rank: int) -> tuple[int, int, int]:
     """A rank's parameters before ZeRO: those under Muon, under AdamW, and copies of another stage's."""
     model, layers = config.model, layout.layers(pipeline_rank)
-    weights = [layer_weights(model, layer, layout.tensor) for layer in layers]
-    total = sum(map(sum, weights))
-    muon = sum(layer.matrices for layer in weights) if config.optim.name == "muon" else 0
+    weights = [(count, layer_weights(model, layer, layout.tensor)) for layer, count in kinds(config, layers).items()]
+    total = sum(count * sum(layer) for count, layer in weights)
+    muon = sum(count * layer.matrices for count, layer in weights) if config.optim.name == "muon" else 0
     copies = 0
-    if model.tie_embeddings and model.layers + 1 in layers and 0 not in layers:
-        untied = model.model_copy(update={"tie_embeddings": False})
-        copies = layer_weights(untied, layers[-1], layout.tensor).others - weights[-1].others
+    if model.tie_embeddings and model.blocks + 1 in layers and 0 not in layers:
+        copies = _head_weights(config, layout) - layer_weights(model, layers[-1], layout.tensor).others
     return muon, total - muon, copies
 
 
-def rank_memory(config: Config, layout: Layout, pipeline_rank: int, bytes_per_weight: int) -> Memory:
+def kinds(config: Config, layers: list[int]) -> Counter[int]:
+    """How many of these layers there are of each kind."""
+    return Counter(map(layer_kinds(config.model).__getitem__, layers))
+
+
+def unlike_ranks(config: Config, layout: Layout) -> list[int]:
+    """Of the pipeline ranks that hold the same kinds of layer, the first: it has the most micro-batches in flight."""
+    ranks = reversed(range(layout.pipeline))
+    return list({tuple(kinds(config, layout.layers(rank)).items()): rank for rank in ranks}.values())
+
+
+def is_compiled(config: Config, ranks: int) -> bool:
+    """On GPUs."""
+    if config.train.compile != "auto":
+        return config.train.compile
+    tokens = config.train.steps * config.train.batch * config.data.seq_len
+    return tokens * flops_per_token(config.model, config.data.seq_len) / ranks > _WORTH_COMPILING
+
+
+def rank_memory(config: Config, layout: Layout, pipeline_rank: int, bytes_per_weight: int, gpu: bool = True) -> Memory:
     muon, adam, copies = rank_parameters(config, layout, pipeline_rank)
     held, share = muon + adam + copies, -(-(muon + adam) // layout.data)
     # Stages 1 and 2 cut one flat buffer, so AdamW's second moments crowd onto the first ranks.
     second_moments = adam // layout.data if layout.zero == 3 else min(adam, share)
+    gradients = 4 * (held if layout.zero == 1 else share)
+    sizes = _Sizes(config, layout, layout.layers(pipeline_rank), bytes_per_weight, gpu)
+
+    in_flight = _in_flight(layout, pipeline_rank)
+    kept = in_flight * sizes.kept()
+    # Stage 3 sets its gradients' room aside for good. The others make them in the first backward pass.
+    unborn = gradients if in_flight == layout.micro_batches and layout.zero < 3 else 0
+    in_passes = max(kept - unborn + sizes.at_the_turn(held), sizes.at_the_end(held))
+    in_step = 0 if gpu and config.parallel.offload else sizes.in_step(held, share, muon)
+    peak = max(in_passes, in_step) + sizes.lasting()
+    activations = min(peak, max(0, kept - unborn))
     return Memory(
         weights=bytes_per_weight * (share if layout.zero == 3 else held),
-        gradients=4 * (held if layout.zero == 1 else share),
+        gradients=gradients,
         optimizer=4 * (2 * share + second_moments),
-        activations=bytes_per_weight * _activations(config, layout, pipeline_rank),
+        activations=int(activations),
+        buffers=int(peak - activations),
     )
 
 
 def device_bytes(config: Config, memory: Memory) -> int:
     return sum(memory) - (memory.optimizer if config.parallel.offload else 0)
+
+
+def fullest(config: Config, layout: Layout, bytes_per_weight: int) -> Memory:
+    stages = (rank_memory(config, layout, rank, bytes_per_weight) for rank in unlike_ranks(config, layout))
+    return max(stages, key=lambda memory: device_bytes(config, memory))
+
+
+def weight_bytes(config: Config) -> int:
+    """On a GPU."""
+    return 4 if config.train.precision == "fp32" else 2
 
 
 def fit_layout(config: Config, ranks: int, bytes_per_weight: int, gpu_bytes: int | None) -> Layout:
@@ -60,30 +112,147 @@ def fit_layout(config: Config, ranks: int, bytes_per_weight: int, gpu_bytes: int
     if config.parallel.pipeline > 1:
         # Four micro-batches a stage keep the pipeline's bubble under a fifth.
         rows = max(1, min(rows, config.train.batch * config.parallel.tensor // (4 * ranks)))
-    while True:
-        layout = lay_out(config, ranks, rows)
-        stages = (rank_memory(config, layout, rank, bytes_per_weight) for rank in range(layout.pipeline))
-        peak = max(device_bytes(config, memory) for memory in stages)
-        if gpu_bytes is None or layout.micro_batch == 1 or peak <= HEADROOM * gpu_bytes:
-            return layout
-        rows = layout.micro_batch - 1
+
+    def fits(layout: Layout) -> bool:
+        return not gpu_bytes or device_bytes(config, fullest(config, layout, bytes_per_weight)) <= HEADROOM * gpu_bytes
+
+    if fits(layout := lay_out(config, ranks, rows)):
+        return layout
+    too_many = bisect_left(range(1, layout.micro_batch), True, key=lambda rows: not fits(lay_out(config, ranks, rows)))
+    return lay_out(config, ranks, max(1, too_many))
 
 
-def _activations(config: Config, layout: Layout, pipeline_rank: int) -> int:
-    """Values that the blocks keep for the backward pass, over all micro-batches in flight."""
-    model = config.model
-    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
-    ups = 2 if model.ffn == "swiglu" else 1
-    products = (2 * model.width + 2 * queries + 2 * keys + ups * model.ffn_width) / layout.tensor
-    # Each branch also keeps its normed input, which under tensor parallelism is the gathered sequence.
-    block = products + 2 * model.width + (queries + keys + model.ffn_width) / layout.tensor
-    kept = {"none": block, "selective": products, "full": model.width / layout.tensor}[config.train.recompute]
-    blocks = sum(1 <= layer <= model.layers for layer in layout.layers(pipeline_rank))
-    in_flight = {
+def _in_flight(layout: Layout, pipeline_rank: int) -> float:
+    """Micro-batches whose forward pass through all of a rank's layers has run, and whose backward pass has not."""
+    ranks, chunks = layout.pipeline, len(layout.stages) // layout.pipeline
+    most = {
         None: 1,
-        "1f1b": layout.pipeline - pipeline_rank,
-        "interleaved": layout.pipeline * (1 + layout.pipeline / len(layout.stages)),
+        "1f1b": ranks - pipeline_rank,
+        "interleaved": ranks + (ranks - 1 - 2 * pipeline_rank) / chunks,
         "gpipe": layout.micro_batches,
     }[layout.schedule]
-    tokens = layout.micro_batch * config.data.seq_len
-    return int(tokens * (kept * blocks * min(in_flight, layout.micro_batches) + block))
+    return max(1, min(most, layout.micro_batches))
+
+
+def _head_weights(config: Config, layout: Layout) -> int:
+    untied = config.model.model_copy(update={"tie_embeddings": False})
+    return layer_weights(untied, untied.blocks + 1, layout.tensor).others
+
+
+class _Sizes:
+    """The bytes that come and go on one rank, counted from what the layers save for their backward pass."""
+
+    def __init__(self, config: Config, layout: Layout, layers: list[int], value: int, gpu: bool) -> None:
+        self.config, self.model, self.layout, self.value, self.gpu = config, config.model, layout, value, gpu
+        self.compiled = is_compiled(config, layout.ranks)
+        self.first, self.last = 0 in layers, self.model.blocks + 1 in layers
+        every = kinds(config, layers)
+        self.blocks = {layer: count for layer, count in every.items() if 0 < layer <= self.model.blocks}
+        self.tokens = layout.micro_batch * config.data.seq_len
+        self.sources = layout.micro_batch * max(config.data.source_len, 0) or self.tokens
+        self.sources *= self.model.encoder_blocks > 0
+        self.table = _head_weights(config, layout)
+        blocks = [sum(layer_weights(self.model, layer, layout.tensor)) for layer in self.blocks]
+        self.largest = max([*blocks, self.table * (self.first or self.last)])
+        self.stream = value * self.model.width / layout.tensor
+        """One token of the residual stream, of which a tensor rank holds its share."""
+
+    def kept(self) -> float:
+        """By one micro-batch."""
+        layout, recompute = self.layout, self.config.train.recompute
+        each = sum(count * self._block(layer, recompute) for layer, count in self.blocks.items())
+        if self.last:
+            # The loss keeps its finished gradients: those of its input and, in fp32, of its matrix.
+            each += self.tokens * (self._norm(self.model.width) / layout.tensor + self.value * self.model.width)
+            each += 4 * self.table
+        return each
+
+    def lasting(self) -> float:
+        """A pipeline's buffers for each micro-batch that it receives, and Transformer-XL's memory."""
+        layout = self.layout
+        ends = 2 * len(layout.stages) // layout.pipeline - self.first - self.last
+        # The interleaved schedule also holds on to what it has sent.
+        ends *= 1 + (layout.schedule == "interleaved")
+        received = ends * layout.micro_batches * (self.tokens + self.sources) * self.stream
+        remembered = sum(self.blocks.values()) * layout.micro_batches * layout.micro_batch * self.model.memory
+        return received + remembered * self.value * self.model.width
+
+    def at_the_turn(self, held: int) -> float:
+        """Where the forward pass turns into the backward: in the loss, or in the last block."""
+        layout, model = self.layout, self.model
+        gathered = self.value * min(held, _PREFETCH + 2 * self.largest) * (layout.zero == 3 and layout.data > 1)
+        redone = max((self._block(layer, "none") for layer in self.blocks), default=0)
+        in_block = redone * (self.config.train.recompute != "none")
+        in_block += 2 * self.tokens * self.value * model.ffn_width / layout.tensor
+        if not self.last:
+            return in_block
+        columns = model.clusters[0][0].stop if model.clusters else slice_size(model.vocab_size, layout.tensor)
+        chunks = -(-self.tokens * columns // _LOGITS[self.gpu])
+        copies = 2 * self.value if self.compiled else 4 + self.value * (1 + (self.value < 4) + (chunks > 1))
+        in_loss = copies * self.tokens * columns / chunks + self.tokens * self.value * model.width
+        in_loss += self.value * self.table * (chunks > 1 or self.value < 4)
+        return gathered + max(in_loss, in_block)
+
+    def at_the_end(self, held: int) -> float:
+        """The embedding's gradient arrives whole and is cast, and a bucket of gradients is packed to be sent."""
+        arriving = (self.value + 4 * (self.value < 4)) * self.table * self.first
+        # Stages 2 and 3 hold the bucket's whole gradients until then, and stage 3 divides them in a copy.
+        copies = self.layout.zero - (self.layout.data == 1)
+        return max(arriving, 4 * copies * min(held, max(_BUCKET, self.largest)))
+
+    def in_step(self, held: int, share: int, muon: int) -> float:
+        """The gradient's share is flattened into a copy, which then makes room for Muon's work."""
+        model, layout = self.model, self.layout
+        flattening = 4 * share * (layout.zero < 3)
+        freed = 4 * (held - share) * (layout.zero == 1)
+        ups = 2 if model.ffn == "swiglu" else 1
+        matrix, count = model.width * model.ffn_width, ups * sum(self.blocks.values()) * (muon > 0)
+        mine = matrix * -(-count // (layout.data * layout.tensor))
+        exchanged = 4 * mine if layout.data * layout.tensor > 1 else mine * (self.value < 4)
+        return max(flattening, self.value * (exchanged + 3 * min(mine, max(matrix, _MUON_BATCH))) - freed)
+
+    def _block(self, layer: int, recompute: str) -> float:
+        model, tensor, value, stream = self.model, self.layout.tensor, self.value, self.stream
+        encodes = layer <= model.encoder_blocks
+        tokens = self.sources if encodes else self.tokens
+        if recompute == "full":
+            return tokens * stream
+        queries = model.heads * model.head_size / tensor
+        keys = model.kv_heads * model.head_size / (1 if model.kv_heads % tensor else tensor)
+        hidden, whole = model.ffn_width / tensor, value * model.width
+        remembered = self.layout.micro_batch * model.memory
+        attended = [tokens + remembered] + [self.sources] * (0 < model.encoder_blocks < layer)
+        branches = len(attended) + 1
+        products = value * (tokens * 2 * queries * len(attended) + 2 * keys * sum(attended))
+        if recompute == "selective":
+            outputs = branches * (whole + stream * (tensor > 1))
+            return products + tokens * (stream + outputs + value * hidden * (1 + (model.ffn == "swiglu")))
+
+        # A branch keeps its input, which under tensor parallelism is the gathered sequence.
+        each = branches * (self._norm(model.width) / tensor + whole + self._mask(model.dropout) * model.width / tensor)
+        copies = {"swiglu": 3 if self.compiled else 4, "relu": 1}.get(model.ffn, 2)
+        each += hidden * (
+            value * (copies + (model.ffn == "relu" and model.ffn_dropout > 0)) + self._mask(model.ffn_dropout)
+        )
+        normed = self._norm(tokens * queries * len(attended) + keys * sum(attended), rms=True) if model.qk_norm else 0
+        # Keys and values are computed from the memory and the sequence, joined in a copy.
+        joined = (tokens + remembered) * whole * (remembered > 0)
+        if model.position == "xl":
+            each += value * queries
+        return products + tokens * each + normed + joined + tokens * sum(map(self._scores, attended))
+
+    def _norm(self, values: float, rms: bool = False) -> float:
+        """Unfused, RMSNorm keeps its input and its normalised output in fp32."""
+        return values * (8 if (rms or self.model.norm == "rms") and not self.compiled else self.value)
+
+    def _mask(self, dropout: float) -> int:
+        return 0 if not dropout else 1 if self.gpu or self.compiled else self.value
+
+    def _scores(self, attended: float) -> float:
+        """For each query, where no fused kernel serves: under `xl` positions, and on a CPU in bf16."""
+        model, length = self.model, self.config.data.seq_len
+        if model.position != "xl" and (self.gpu or self.value == 4 or length > 1024):
+            return 0
+        # On a CPU, runs of queries leave out the keys after them.
+        unseen = 0 if self.gpu or model.encoder_blocks else (length - min(length, 256, max(128, length / 4))) / 2
+        return self.value * model.heads / self.layout.tensor * (attended / self.layout.micro_batch - unseen)

@@ -10,10 +10,13 @@ from ..configs import Config, UserError
 from ..configs.fields import user_path
 from ..configs.layout import check_layout
 from ..configs.load import SITE_VARIABLE
+from ..configs.memory import HEADROOM, device_bytes, fit_layout, fullest, weight_bytes
 from ..train import lease, preflight, rundir
+from ..train.dry_run import assume_vocabulary
 from . import history, slurm
 from .container import rank_command
 from .freeze import copy_path, freeze
+from .gpus import GPUS, find_gpu
 from .script import batch_script, command_line, interpreter, output_path, training_options
 
 log = logging.getLogger("manyheads")
@@ -59,6 +62,7 @@ def job_script(config: Config) -> str:
     else:
         config = config.replace({"run.dir": str(user_path(config.run.dir).absolute())})
         _check_request(config)
+        _warn_if_too_large(assume_vocabulary(config)[0])
     return _script(config, copy_path(config))
 
 
@@ -112,7 +116,25 @@ def _check(config: Config) -> Config:
     if (image := config.slurm.container) and user_path(image).exists():
         config = config.replace({"slurm.container": str(user_path(image).absolute())})
     rank_command(config.slurm, [config.run.dir, *config.data.sources])
+    _warn_if_too_large(config)
     return config
+
+
+def _warn_if_too_large(config: Config) -> None:
+    """Where the cluster's GPUs are not named, they are taken to be H100s."""
+    request = config.slurm
+    if not request.gpus_per_node:
+        return
+    named = find_gpu(f"{request.gpu_type or ''} {request.constraint or ''} {request.partition or ''}")
+    kind, gpus = named or "h100", request.nodes * request.gpus_per_node
+    room = int(GPUS[kind].memory_gib * 2**30)
+    layout = fit_layout(config, gpus, weight_bytes(config), room)
+    if (needed := device_bytes(config, fullest(config, layout, weight_bytes(config)))) > HEADROOM * room:
+        log.warning(
+            f"warning: this job {'cannot' if needed > room else 'may not'} fit: it needs about {needed / 2**30:,.0f} "
+            f"GiB a GPU, and the {kind}{'' if named else ', which is assumed,'} has {room / 2**30:.0f}; "
+            f"`manyheads plan CONFIG --gpus {gpus} --gpu {kind}` lists the layouts that do"
+        )
 
 
 def _check_request(config: Config) -> None:

@@ -3,14 +3,13 @@
 from typing import Any
 
 from ..checkpoint.trust import plugins
-from ..configs import Config
+from ..configs import Config, ModelConfig
 from ..configs.arithmetic import flops_per_token, parameters
-from ..configs.fields import DERIVED
+from ..configs.fields import ASSUMED_VOCABULARY, DERIVED
 from ..configs.layout import Layout, fewest_ranks
-from ..configs.memory import fit_layout, rank_memory, rank_parameters
+from ..configs.memory import fit_layout, rank_memory, rank_parameters, weight_bytes
 from . import preflight
 
-_ASSUMED_VOCABULARY = 32_768
 _ASSUMED_GPU_GIB = 80
 
 
@@ -18,9 +17,8 @@ def dry_run(config: Config, ranks: int | None = None) -> dict[str, Any]:
     assumptions = []
     if config.data.sources:
         config, _ = preflight.check_training(config)
-    elif config.model.vocab_size == DERIVED:
-        config = config.replace({"model.vocab_size": _ASSUMED_VOCABULARY})
-        assumptions.append(f"a vocabulary of {_ASSUMED_VOCABULARY:,}")
+    else:
+        config, assumptions = assume_vocabulary(config)
     if config.train.precision == "auto":
         assumptions.append("16-bit weights")
     if not config.train.micro_batch:
@@ -33,7 +31,7 @@ def dry_run(config: Config, ranks: int | None = None) -> dict[str, Any]:
         count = Network(config.model).parameter_count()
         assumptions.append("that plug-ins take the memory and FLOPs of the built-in layers")
 
-    bytes_per_weight = 4 if config.train.precision == "fp32" else 2
+    bytes_per_weight = weight_bytes(config)
     layout = fit_layout(config, ranks or fewest_ranks(config), bytes_per_weight, _ASSUMED_GPU_GIB * 2**30)
     tokens = config.train.steps * config.train.batch * config.data.seq_len
     names = "ranks", "data", "pipeline", "tensor", "zero", "schedule", "micro_batch", "micro_batches"
@@ -48,19 +46,26 @@ def dry_run(config: Config, ranks: int | None = None) -> dict[str, Any]:
     }
 
 
+def assume_vocabulary(config: Config) -> tuple[Config, list[str]]:
+    """For a config without data: with a usual vocabulary if it names none, and a note that says so."""
+    if config.model.vocab_size != DERIVED:
+        return config, []
+    return config.with_vocabulary(ASSUMED_VOCABULARY), [f"a vocabulary of {ASSUMED_VOCABULARY:,}"]
+
+
 def _stage(config: Config, layout: Layout, rank: int, bytes_per_weight: int) -> dict[str, Any]:
     memory = rank_memory(config, layout, rank, bytes_per_weight)
     held = sum(rank_parameters(config, layout, rank))
     return {
-        "layers": [
-            name for stage in layout.stages[rank :: layout.pipeline] for name in _names(stage, config.model.layers)
-        ],
+        "layers": [name for stage in layout.stages[rank :: layout.pipeline] for name in _names(stage, config.model)],
         "parameters_per_rank": -(-held // layout.data) if layout.zero == 3 else held,
         "memory_gib": {name: size / 2**30 for name, size in (memory._asdict() | {"total": sum(memory)}).items()},
     }
 
 
-def _names(stage: range, blocks: int) -> list[str]:
-    first, last = max(stage[0], 1) - 1, min(stage[-1], blocks) - 1
-    middle = [f"blocks {first}-{last}"] if first < last else [f"block {first}"] * (first == last)
-    return ["embedding"] * (0 in stage) + middle + ["head"] * (blocks + 1 in stage)
+def _names(stage: range, model: ModelConfig) -> list[str]:
+    names, encoders = ["embedding"] * (0 in stage), model.encoder_blocks
+    for stack, start, count in ("encoder block", 1, encoders), ("block", 1 + encoders, model.layers):
+        if held := [layer - start for layer in stage if start <= layer < start + count]:
+            names.append(f"{stack}s {held[0]}-{held[-1]}" if len(held) > 1 else f"{stack} {held[0]}")
+    return names + ["head"] * (model.blocks + 1 in stage)
