@@ -1,131 +1,182 @@
-"""Training speed beside Hugging Face's `Trainer`: tokens/s on one Llama shape, and time to the same loss.
+"""Training beside Hugging Face's `Trainer`, the same Llama in a bare PyTorch loop, and litgpt.
 
-    python benchmarks/training.py DATASET [--only speed|loss] [--plot FILE.png] [KEY=VALUE ...]
+    python benchmarks/training.py DATASET [KEY=VALUE ...] [--minutes 3 30] [--plot FILE.png]
 
-Both sides get the same shape, rows, precision and cores, each run in a process of its own. Times are those
-of the training steps. The first step, which holds the compilation, and the start-up before it are shown apart.
+First, tokens/s and peak memory on one Llama shape with AdamW, each run alone on the machine. Then, for each number
+of minutes, every peer trains on as many tokens as it gets through in that time, at each batch and rate, and our
+`decoder` defaults get a growing share of the time until they end as low as the best of them.
+
+A run's time is its tokens over the speed that was measured for its batch, so start-up and compiling are left out
+and shown apart, and the runs for loss may share the machine. Results are kept in a file, and a rerun goes on from it.
 """
 
 import argparse
+import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from manyheads.configs import load_config
 
 SHAPE = ["model.layers=4", "model.width=256", "model.heads=4", "data.seq_len=256"]
-SPEED_TARGET, TIME_TARGET = 1.25, 4
+BRIEF = ["eval.tokens=256"]
+PEERS = ["Trainer", "loop", "litgpt"]
 
 
 class Result(NamedTuple):
     losses: list[float]
-    step_seconds: list[float]
     valid_loss: float
     step_tokens: int
     parameters: int
-    wall_seconds: float
+    tokens_per_s: float
+    """By the median step after the third."""
+    until_first_step: float
+    """Seconds from the command to the end of the first step, and so with any compiling."""
+    memory_gib: float
+    """Allocated at the peak on a GPU; on a CPU the process's peak resident set."""
 
-    @property
-    def seconds(self) -> float:
-        return sum(self.step_seconds[1:]) + statistics.median(self.step_seconds)
 
-    @property
-    def tokens_per_s(self) -> float:
-        return self.step_tokens / statistics.median(self.step_seconds[2:])
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.common = options, [*SHAPE, f"data.path={options.dataset}", *options.overrides]
+        self.defaults = load_config("decoder", self.common)
 
-    def __str__(self) -> str:
-        return (
-            f"{self.parameters:,} parameters, {len(self.losses)} steps, {self.tokens_per_s:,.0f} tokens/s, "
-            f"valid loss {self.valid_loss:.3f} in {self.seconds:.1f} s (first step {self.step_seconds[0]:.1f} s; "
-            f"start-up, evaluation and exit {self.wall_seconds - sum(self.step_seconds):.1f} s)"
+    def run(self, who: str, preset: str, keys: list[str], threads: int | None = None) -> Result:
+        """Each side reads the run from one of our configs, in a process of its own, and leaves a metrics.jsonl."""
+        name, kept = " ".join([who, preset, *self.common, *keys]), self.options.results
+        lines = kept.read_text().splitlines() if kept.exists() else []
+        if found := dict(map(json.loads, lines)).get(name):
+            return Result(*found)
+        ours = ["-m", "manyheads", "train", "--ranks=1", "--json"]
+        program = ours if who == "manyheads" else [str(Path(__file__).with_name("training_peers.py")), who]
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
+            command = [sys.executable, *program, preset, *self.common, *keys, "eval.every=0", "checkpoint.every=0"]
+            environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+            started = time.time()
+            child = subprocess.Popen([*command, f"run.dir={folder}"], stdout=output, stderr=output, env=environment)
+            _, status, usage = os.wait4(child.pid, 0)
+            output.seek(0)
+            if status:
+                sys.exit(output.read())
+            end = json.loads([line for line in output if line.startswith("{")][-1])
+            metrics = Path(folder, "metrics.jsonl")
+            rows = list(map(json.loads, metrics.read_text().splitlines()))
+            later = sum(row["seconds"] for row in rows[1:])
+            result = Result(
+                [round(row["loss"], 4) for row in rows],
+                end["valid_loss"],
+                rows[0]["tokens"],
+                end["parameters"],
+                rows[0]["tokens"] / statistics.median(row["seconds"] for row in rows[3:]),
+                metrics.stat().st_mtime - started - later,
+                rows[-1].get("memory_gib", usage.ru_maxrss / 2**20),
+            )
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with kept.open("a") as file:
+            file.write(json.dumps([name, result]) + "\n")
+        return result
+
+    def fastest(self, who: str, preset: str, batch: int) -> tuple[Result, list[str]]:
+        """With the keys that make it so. Ours keeps its own micro-batch."""
+        choices = [["train.compile=true"]]
+        if who != "manyheads":
+            sizes = sorted({min(size, batch) for size in self.options.micro_batches})
+            pairs = itertools.product(self.options.compile, sizes)
+            choices = [[f"train.compile={compiled}", f"train.micro_batch={size}"] for compiled, size in pairs]
+        choices = [[*keys, f"train.batch={batch}"] for keys in choices]
+        brief = [f"train.steps={self.options.speed_steps}", *BRIEF]
+        return max(((self.run(who, preset, keys + brief), keys) for keys in choices), key=lambda x: x[0].tokens_per_s)
+
+    def speed(self) -> None:
+        results = {}
+        for who in "manyheads", *self.options.peers:
+            _, keys = self.fastest(who, "llama", self.options.speed_batch)
+            # Once more, so that the compiler's caches are warm.
+            results[who] = self.run(who, "llama", [*keys, f"train.steps={2 * self.options.speed_steps}", *BRIEF])
+            print(
+                f"{who:9} {results[who].tokens_per_s:9,.0f} tokens/s, {results[who].memory_gib:.2f} GiB, first step "
+                f"after {results[who].until_first_step:.1f} s, {results[who].parameters:,} parameters: {' '.join(keys)}"
+            )
+        ours, peer = results.pop("manyheads"), max(results.values(), key=lambda result: result.tokens_per_s)
+        print(f"=> {ours.tokens_per_s / peer.tokens_per_s:.2f} x the best peer's tokens/s (target 1.25)")
+        print(f"=> {ours.memory_gib / peer.memory_gib:.2f} x its memory (target: below 1; on a GPU, 0.7)")
+
+    def train_for(self, seconds: float, who: str, batch: int, *more: str) -> Result:
+        preset = "decoder" if who == "manyheads" else "llama"
+        timed, keys = self.fastest(who, preset, batch)
+        steps = int(seconds * timed.tokens_per_s / timed.step_tokens)
+        result = self.run(who, preset, [*keys, *more, f"train.steps={steps}", "eval.tokens=200k"], self.options.threads)
+        print(
+            f"{who:9} {seconds:5.0f} s, batch {batch}, {timed.tokens_per_s:,.0f} tokens/s, {steps:,} steps: "
+            f"validation loss {result.valid_loss:.4f} {' '.join(more)}"
         )
+        return result._replace(tokens_per_s=timed.tokens_per_s)
+
+    def time_to_loss(self, minutes: float) -> dict[str, Result]:
+        """Each peer's best run, and our last."""
+        options, curves = self.options, {}
+        for who in options.peers:
+            settings = itertools.product(options.batches, options.rates)
+            runs = [self.train_for(60 * minutes, who, batch, f"optim.lr={rate}") for batch, rate in settings]
+            curves[who] = min(runs, key=lambda result: result.valid_loss)
+        goal = min(result.valid_loss for result in curves.values())
+        for share in options.shares:
+            curves["manyheads"] = self.train_for(60 * minutes * share, "manyheads", self.defaults.train.batch)
+            if curves["manyheads"].valid_loss <= goal:
+                print(f"=> the best peer's loss in {share} of its time (target: 0.25 if short, 0.5 if long)")
+                return curves
+        print(f"=> the best peer's loss was not reached in {max(options.shares)} of its time")
+        return curves
 
 
-def run(who: str, preset: str, keys: list[str], label: str) -> Result:
-    """Either side reads the run from one of our configs and leaves a metrics.jsonl."""
-    program = ["-m", "manyheads", "train", "--ranks=1", "--json"]
-    if who == "Trainer":
-        program = [str(Path(__file__).with_name("training_peer.py"))]
-    with tempfile.TemporaryDirectory() as folder:
-        quiet = ["eval.every=0", "checkpoint.every=0", f"run.dir={folder}"]
-        started = time.perf_counter()
-        done = subprocess.run([sys.executable, *program, preset, *keys, *quiet], capture_output=True, text=True)
-        wall = time.perf_counter() - started
-        if done.returncode:
-            sys.exit(done.stderr)
-        rows: list[Any] = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    end = json.loads(done.stdout.splitlines()[-1])
-    losses, seconds = ([row[name] for row in rows] for name in ("loss", "seconds"))
-    result = Result(losses, seconds, end["valid_loss"], rows[0]["tokens"], end["parameters"], wall)
-    print(f"{who:9} {label}: {result}", flush=True)
-    return result
-
-
-def speed(keys: list[str], batch: int, micro_batches: list[int], steps: int) -> None:
-    keys = [*keys, f"train.batch={batch}", f"train.steps={steps}", "eval.tokens=2048"]
-    ours = run("manyheads", "llama", [*keys, "train.compile=true"], "compiled")
-    peers = [
-        run("Trainer", "llama", [*keys, f"train.compile={compiled}", f"train.micro_batch={micro_batch}"], label)
-        for compiled in (False, True)
-        for micro_batch in micro_batches
-        for label in [f"{'compiled' if compiled else 'eager'}, micro-batch {micro_batch}"]
-    ]
-    ratio = ours.tokens_per_s / max(peer.tokens_per_s for peer in peers)
-    print(f"=> {ratio:.2f} x the tokens/s of Trainer at its best (target {SPEED_TARGET})")
-
-
-def time_to_loss(keys: list[str], batch: int, rates: list[float], steps: int, plot: Path | None) -> None:
-    """Trainer's rate is swept. We keep our defaults, in runs of growing length, until one ends as low."""
-    keys = [*keys, f"train.batch={batch}", "train.compile=true"]
-    peers = [run("Trainer", "llama", [*keys, f"train.steps={steps}", f"optim.lr={lr}"], f"lr {lr}") for lr in rates]
-    peer = min(peers, key=lambda result: result.valid_loss)
-    for share in 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.8, 1:
-        ours = run("manyheads", "decoder", [*keys, f"train.steps={round(share * steps)}"], "defaults")
-        if ours.valid_loss <= peer.valid_loss:
-            print(f"=> Trainer's best loss {peer.seconds / ours.seconds:.2f} x as soon (target {TIME_TARGET})")
-            break
-    else:
-        print("=> Trainer's best loss was not reached in as many steps")
-    if plot:
-        draw({"manyheads, decoder defaults": ours, "Trainer, Llama at its best rate": peer}, plot)
-
-
-def draw(results: dict[str, Result], path: Path) -> None:
+def draw(panels: dict[float, dict[str, Result]], path: Path) -> None:
     import numpy as np
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for label, result in results.items():
-        times = np.cumsum([statistics.median(result.step_seconds), *result.step_seconds[1:]])
-        smooth = np.ones(9) / 9
-        (line,) = axes.plot(times[4:-4], np.convolve(result.losses, smooth, "valid"), label=label, linewidth=1.2)
-        axes.plot(times[-1], result.valid_loss, "o", color=line.get_color())
-        axes.annotate(f"{result.valid_loss:.3f}", (times[-1], result.valid_loss), (-12, 8), textcoords="offset points")
-    axes.set(xlabel="seconds of training", ylabel="loss (nats)")
-    axes.set_title("Training loss over 9 steps, and the final validation loss", fontsize=10)
-    axes.legend()
+    figure = Figure(figsize=(4.6 * len(panels), 3.6), layout="constrained")
+    for axes, (minutes, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for who, result in curves.items():
+            color, span = f"C{['manyheads', *PEERS].index(who)}", max(1, len(result.losses) // 15)
+            times = np.arange(1, len(result.losses) + 1) * result.step_tokens / result.tokens_per_s / 60
+            smooth = [np.convolve(values, np.ones(span) / span, "valid") for values in (times, result.losses)]
+            axes.plot(*smooth, color=color, linewidth=1.2, label=f"{who}: {result.valid_loss:.3f}")
+            axes.plot(times[-1], result.valid_loss, "o", color=color)
+        lowest = min(min(result.valid_loss, statistics.mean(result.losses[-20:])) for result in curves.values())
+        axes.set(xlabel="minutes of training", ylabel="training loss (nats)", ylim=(lowest - 0.1, lowest + 1.6))
+        axes.set_title(f"{minutes:g} minutes for each peer", fontsize=10)
+        axes.legend(title="final validation loss (dot)")
     figure.savefig(path, dpi=130)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dataset")
-    parser.add_argument("overrides", nargs="*", help="for both sides, such as another shape")
-    parser.add_argument("--only", choices=["speed", "loss"])
-    parser.add_argument("--speed-batch", type=int, default=32)
-    parser.add_argument("--speed-steps", type=int, default=12)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[8, 32], help="to try for Trainer")
-    parser.add_argument("--loss-batch", type=int, default=8)
-    parser.add_argument("--loss-steps", type=int, default=300, help="of Trainer's runs")
-    parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3], help="to try for Trainer")
+    parser.add_argument("overrides", nargs="*", help="for all sides, such as another shape")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "--minutes", type=float, nargs="*", default=[3], help="of each peer's runs; none for only speed"
+    )
+    parser.add_argument("--batches", type=int, nargs="+", default=[4, 8, 16], help="to try for the peers")
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3], help="to try for the peers")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 8, 16], help="to try for the peers")
+    parser.add_argument("--compile", nargs="+", default=["true", "false"], help="to try for the peers")
+    parser.add_argument(
+        "--shares", type=float, nargs="+", default=[0.2, 0.25, 0.33, 0.5, 1], help="of the time, for us"
+    )
+    parser.add_argument("--speed-batch", type=int, default=16)
+    parser.add_argument("--speed-steps", type=int, default=20)
+    parser.add_argument("--threads", type=int, help="of the runs for loss")
+    parser.add_argument("--results", type=Path, default=Path("build/training.jsonl"), help="delete it to start anew")
     parser.add_argument("--plot", type=Path)
-    options = parser.parse_intermixed_args()
-    common = [*SHAPE, f"data.path={options.dataset}", *options.overrides]
-    if options.only != "loss":
-        speed(common, options.speed_batch, options.micro_batches, options.speed_steps)
-    if options.only != "speed":
-        time_to_loss([*common, "eval.tokens=100k"], options.loss_batch, options.rates, options.loss_steps, options.plot)
+    bench = Bench(parser.parse_intermixed_args())
+    sys.stdout.reconfigure(line_buffering=True)
+    bench.speed()
+    panels = {minutes: bench.time_to_loss(minutes) for minutes in bench.options.minutes}
+    if bench.options.plot:
+        draw(panels, bench.options.plot)

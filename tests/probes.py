@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -197,3 +198,16 @@ def finish_before_a_fatal_teardown(marker):
     sys.freed_at_teardown = _AbortsWhenFreed()
     atexit.register(Path(marker).touch)
     return "done"
+
+
+def all_gathers_in_a_backlog():
+    """Behind two large ones, both of gloo's workers find a full queue. Its own all-gather then aborts in seconds."""
+    from manyheads.parallel import mesh, tensor
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    axis, large, small = mesh.Axis(dist.group.WORLD, 0, 1), torch.ones(20_000_000), torch.ones(1)
+    wait = tensor.collectives.wait_tensor
+    with mock.patch.object(tensor, "collectives", SimpleNamespace(wait_tensor=lambda pending: pending)):
+        for _ in range(8):
+            last = [wait(y) for y in [tensor._all_gather(x, axis) for x in [large] * 2 + [small] * 3000]][-1]
+    return last.tolist()

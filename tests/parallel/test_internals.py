@@ -54,6 +54,10 @@ def test_compiled_blocks_have_no_graph_breaks_and_give_the_same_run(dataset, tmp
         assert_same_run(tmp_path / layout, tmp_path / "eager")
 
 
+def test_all_gathers_that_end_together_leave_the_heap_whole():
+    assert on_ranks(1, probes.all_gathers_in_a_backlog) == [1.0]
+
+
 def test_memory_per_rank_follows_the_arithmetic(dataset, tmp_path):
     shape = (
         "model.layers=8 model.width=128 model.ffn_width=384 model.vocab_size=1000 data.seq_len=4 train.precision=bf16"

@@ -7,7 +7,10 @@ import shutil
 import pytest
 import torch
 from support import (
+    ADAPTIVE,
     ROOT,
+    TRANSFORMER,
+    XL,
     assert_same_run,
     checkpoints,
     column,
@@ -47,28 +50,32 @@ def assert_same_tensors(checkpoint, reference):
         (4, ["parallel.tensor=2 parallel.pipeline=2"]),
     ],
 )
-def test_stopped_three_times_a_run_is_bit_identical(make_dataset, tmp_path, ranks, layouts):
+def test_stopped_three_times_a_run_is_bit_identical(make_dataset, pairs, tmp_path, ranks, layouts):
     dataset = make_dataset(1, documents=9)
     epoch = describe(dataset)["tokens"] // (7 * 15)
     assert 2 < epoch < 6, "the second stop should fall just before the end of an epoch, with two more to come"
-    pairs, configs = [], []
-    for precision in "fp32", "bf16", *["fp16"] * (ranks == 1):
-        for layout in layouts:
-            keys = [f"train.precision={precision}", "train.steps=16", "model.dropout=0.1", "train.deterministic=true"]
-            keys += ["model.tie_embeddings=true", "train.micro_batch=2", *layout.split()]
-            pairs.append([tmp_path / f"{name} {precision} {layout}" for name in ("resumed", "unbroken")])
-            configs += [tiny(dataset, pairs[-1][0], *keys, f"train.stop_at={step}") for step in (1, epoch, 11, 16)]
-            configs.append(tiny(dataset, pairs[-1][1], *keys))
+    precisions = ["fp32", "bf16", *["fp16"] * (ranks == 1)]
+    cases = [(dataset, f"train.precision={precision} {layout}") for precision in precisions for layout in layouts]
+    cases += [(dataset, f"{XL} train.precision=bf16 eval.every=4 {layouts[0]}"), (pairs, f"{TRANSFORMER} {layouts[0]}")]
+    configs = []
+    for index, (data, case) in enumerate(cases):
+        keys = [*case.split(), "train.steps=16", "model.dropout=0.1", "train.deterministic=true"]
+        keys += ["model.tie_embeddings=true", "train.micro_batch=2"]
+        stops = (1, epoch, 11, 16) if index < len(cases) - 2 else (1, 11, 16)
+        configs += [tiny(data, tmp_path / f"resumed {index}", *keys, f"train.stop_at={step}") for step in stops]
+        # It is not evaluated on the way, which must make no difference to a memory.
+        configs.append(tiny(data, tmp_path / f"unbroken {index}", *keys, "eval.every=0"))
     train_all(ranks, configs)
-    for resumed, unbroken in pairs:
-        assert_identical(resumed, unbroken)
+    for index in range(len(cases)):
+        assert_identical(tmp_path / f"resumed {index}", tmp_path / f"unbroken {index}")
 
 
 @pytest.mark.slow
-def test_a_run_passes_through_four_layouts(dataset, tmp_path):
+def test_a_run_passes_through_four_layouts(dataset, pairs, tmp_path):
     runs = {
         name: (f"optim.name={name}", "model.tie_embeddings=true", "checkpoint.every=1") for name in ("muon", "adamw")
     }
+    runs["xl"], runs["pairs"] = f"{XL} {ADAPTIVE}".split(), [*TRANSFORMER.split(), f"data.path={pairs}"]
     # At a rate too small to move a weight, and with moments that forget nothing, steps leave the state as it is.
     still = (
         "train.precision=bf16",
@@ -82,7 +89,7 @@ def test_a_run_passes_through_four_layouts(dataset, tmp_path):
         leg = [f"train.stop_at={stop}", *layout.split()]
         train_all(ranks, [tiny(dataset, tmp_path / name, *keys, *leg) for name, keys in runs.items()])
 
-    for name in "muon", "adamw":
+    for name in "muon", "adamw", "xl", "pairs":
         train(tiny(dataset, tmp_path / "unbroken" / name, *runs[name]))
         assert_same_run(tmp_path / name, tmp_path / "unbroken" / name)
     first, last = (checkpoints(tmp_path / name)[-1] for name in ("parent", "bf16"))
