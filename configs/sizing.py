@@ -18,8 +18,10 @@ _WIDTHS = (
     *range(16, 128, 8),
     *range(128, 256, 16),
     *range(256, 2048, 64),
-    *range(2048, 4096, 512),
-    *range(4096, 32769, 1024),
+    2048,
+    2560,
+    # From here on the heads divide over a node of 8 GPUs.
+    *range(3072, 32769, 1024),
 )
 _LARGEST_BATCH_TOKENS = 2**23
 # A depth that is twice or half the usual one counts as much as missing the size by 15%.

@@ -45,6 +45,8 @@ class Arm(BaseModel):
     def check(self, owned: Sequence[str], budgeted: bool) -> None:
         if clash := next((key for key in (*owned, *_SET_BY_BUDGET * budgeted) if key in self.given), None):
             raise UserError(f"this command sets {clash} itself; leave it out")
+        if budgeted and self.config["model"].get("pretrained"):
+            raise UserError("the budget decides a model's size, which model.pretrained fixes; leave one of them out")
         if budgeted and {"model.layers", "model.width"} <= set(self.given):
             raise UserError("the budget decides a model's size, so give model.layers or model.width, not both")
 

@@ -119,7 +119,7 @@ def _doubts(reach: float, config: Config, own_law: bool) -> list[str]:
         doubts.append("the expected loss holds for the table's own data and recipe, which the config does not know")
     if not config.data.sources:
         return [*doubts, "the config names no data yet; add data.path=DIR to this command, or when you submit it"]
-    return doubts + repeats([config], "the recommended run")
+    return doubts + repeats(config, "the recommended run")
 
 
 def _write(

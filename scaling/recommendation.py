@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from ..configs import Config
 from ..configs.arithmetic import parameters
 from .design import Arm, for_budget, step_flops, step_tokens
@@ -18,8 +16,8 @@ def recommend(
 
     Otherwise they are the law's own optimum, and the config is the nearest to it.
     """
-    size, tokens = law.optimum(budget, cost)
-    factors = 2 ** np.linspace(-2, 2, 17) if own_law else [1]
+    size, tokens = map(float, law.optimum(budget, cost))
+    factors = [2 ** (step / 4) for step in range(-8, 9)] if own_law else [1]
     configs = [for_budget(arm.at_size(max(1, round(size * factor))), budget, decay) for factor in factors]
     config = min(configs, key=lambda config: law.loss(*_size_and_tokens(config)))
     if own_law:

@@ -28,6 +28,8 @@ _HEADINGS = {
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "inf"}
+# The first cell of a row that is no run.
+_ASIDE = re.compile(r"(#(?!\d)|```).*|((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
 # Budgets that differ by less than this are one budget, as runs end on whole steps and figures are read off plots.
 _SAME_BUDGET = 1.12
 
@@ -67,7 +69,7 @@ def read_table(path: Path, columns: Mapping[str, str]) -> Runs:
     text = _read_text(path)
     delimiter, rows, places = _find_header(text, path, columns)
     (_, header), *rows = rows
-    rows = [(line, row) for line, row in rows if any(row) and row != header and not row[0].startswith("#")]
+    rows = [(line, row) for line, row in rows if any(row) and row != header and not _ASIDE.fullmatch(row[0])]
     for line, row in rows:
         if len(row) <= max(places.values()) or any(row[len(header) :]):
             raise UserError(

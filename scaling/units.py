@@ -1,6 +1,7 @@
 """Large numbers, as people type and read them."""
 
 import re
+import unicodedata
 
 from ..configs import UserError
 
@@ -12,7 +13,7 @@ def parse_number(text: str, decimal_mark: str = ".") -> float | None:
     group = rf"[\s_'\u2019{',' if decimal_mark == '.' else '.'}]"
     whole = rf"\d*|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}}"
     pattern = rf"\+?({whole})(?:{re.escape(decimal_mark)}(\d*))?(?:e([-+]?\d{{1,3}}))?\s*([kmbgt]?)"
-    match = re.fullmatch(pattern, text.strip().lower().replace("\u2212", "-"))
+    match = re.fullmatch(pattern, unicodedata.normalize("NFKC", text).strip().lower().replace("\u2212", "-"))
     if not match or not (match[1] or match[2]):
         return None
     return float(f"0{re.sub(group, '', match[1])}.{match[2] or 0}e{int(match[3] or 0) + _SUFFIXES[match[4]]}")
