@@ -1,9 +1,8 @@
 """Average the weights of several checkpoints into a new one, in bounded memory."""
 
-import json
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -11,8 +10,8 @@ import torch
 from ..configs import UserError
 from . import store
 from .boxes import Box
-from .load import load_boxes, weight_files
-from .save import commit, write_boxes
+from .load import load_boxes
+from .save import commit, in_files, write_boxes
 
 _FILE_ELEMENTS = 2**28
 
@@ -24,16 +23,16 @@ def average_checkpoints(folders: Sequence[Path], out: Path) -> list[int]:
     manifests = [store.read_manifest(folder) for folder in folders]
     shapes = []
     for folder, manifest in zip(folders, manifests, strict=True):
-        store.verify(folder, manifest, weight_files(manifest))
-        index = json.loads((folder / store.INDEX).read_bytes())["weights"]
-        shapes.append({name: tuple(entry["shape"]) for name, entry in index.items()})
+        store.verify(folder, manifest, store.weight_files(manifest))
+        shapes.append(store.weight_shapes(folder))
         if (shapes[-1], manifest.tokenizer) != (shapes[0], manifests[0].tokenizer):
             raise UserError(f"{folder} and {folders[0]} differ in shape or tokenizer, so they cannot be averaged")
 
     shutil.rmtree(store.partial(out), ignore_errors=True)
     store.partial(out).mkdir(parents=True)
     written = []
-    for number, group in enumerate(_groups(shapes[0])):
+    for number, names in enumerate(in_files({name: math.prod(at) for name, at in shapes[0].items()}, _FILE_ELEMENTS)):
+        group = [(name, shapes[0][name]) for name in names]
         sums, terms = ([Box(name, at, (0,) * len(at), torch.zeros(at)) for name, at in group] for _ in range(2))
         for folder, manifest in zip(folders, manifests, strict=True):
             load_boxes(folder, manifest, {"weights": terms})
@@ -46,14 +45,3 @@ def average_checkpoints(folders: Sequence[Path], out: Path) -> list[int]:
     files = {name: (folders[-1] / name).read_bytes() for name in others}
     commit(out, last.model_copy(update={"state": state, "kept_as": None}), written, files)
     return [manifest.step for manifest in manifests]
-
-
-def _groups(shapes: dict[str, tuple[int, ...]]) -> Iterator[list[tuple[str, tuple[int, ...]]]]:
-    group, size = [], 0
-    for name, shape in shapes.items():
-        if group and size + math.prod(shape) > _FILE_ELEMENTS:
-            yield group
-            group, size = [], 0
-        group.append((name, shape))
-        size += math.prod(shape)
-    yield group

@@ -15,6 +15,11 @@ class Box(NamedTuple):
     corner: tuple[int, ...]
     values: Tensor
 
+    @property
+    def place(self) -> tuple[slice, ...]:
+        """Where it lies in the whole tensor."""
+        return tuple(slice(at, at + size) for at, size in zip(self.corner, self.values.shape, strict=True))
+
 
 # Boxes by what they hold: "weights", one of the optimizer's moments, or "memory".
 Boxes = dict[str, list[Box]]

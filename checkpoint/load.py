@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,8 @@ from typing import Any
 from safetensors import safe_open
 
 from ..configs import UserError
-from ..parallel.part import Part
 from . import store
-from .boxes import Box, Boxes, boxes_of
+from .boxes import Box, Boxes
 from .save import piece_key
 
 
@@ -43,18 +42,6 @@ def load_boxes(folder: Path, manifest: store.Manifest, wanted: Boxes) -> None:
                         filled += math.prod(map(len, overlap))
                 if filled != box.values.numel():
                     raise store.Damaged(f"{folder} is damaged: its pieces do not tile {box.name}")
-
-
-def load_weights(folder: Path, manifest: store.Manifest, part: Part) -> None:
-    """Into a network's own weights, where there is no optimizer."""
-    weights = (part.weights | part.copies).items()
-    boxes = [box for shard, weight in weights for box in boxes_of(shard, weight.detach().view(-1))]
-    load_boxes(folder, manifest, {"weights": boxes})
-
-
-def weight_files(manifest: store.Manifest) -> Iterable[str]:
-    """All files but the optimizer's moments."""
-    return [name for name in manifest.files if name.startswith("weights-") or not name.endswith(".safetensors")]
 
 
 def _overlap(box: Box, corner: Sequence[int], shape: Sequence[int]) -> list[range]:

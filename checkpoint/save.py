@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -111,12 +111,28 @@ class Saver:
 def write_boxes(partial: Path, kind: str, number: int, boxes: list[Box]) -> tuple[str, str, store.File, list[Any]]:
     """One file of a checkpoint, and what `commit` needs to know of it."""
     path = partial / f"{kind}-{number:05d}.safetensors"
-    save_file({piece_key(box.name, box.corner): box.values for box in boxes}, path)
-    # safetensors makes its files private, whatever the umask.
-    path.chmod(partial.stat().st_mode & 0o666)
-    store.sync(path)
+    write_tensors(path, {piece_key(box.name, box.corner): box.values for box in boxes})
     pieces = [(box.name, box.whole, box.corner, tuple(box.values.shape)) for box in boxes]
     return kind, path.name, store.describe_file(path), pieces
+
+
+def write_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> None:
+    save_file(tensors, path, metadata)
+    # safetensors makes its files private, whatever the umask.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+    store.sync(path)
+
+
+def in_files(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
+    """The names in runs of at most `limit` in all. What is larger than that goes alone."""
+    group, total = [], 0
+    for name, size in sizes.items():
+        if group and total + size > limit:
+            yield group
+            group, total = [], 0
+        group.append(name)
+        total += size
+    yield group
 
 
 def piece_key(name: str, corner: tuple[int, ...]) -> str:

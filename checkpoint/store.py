@@ -116,6 +116,16 @@ def verify(folder: Path, manifest: Manifest, names: Iterable[str] | None = None)
         list(pool.map(check, manifest.files if names is None else names))
 
 
+def weight_files(manifest: Manifest) -> list[str]:
+    """All files but the optimizer's moments."""
+    return [name for name in manifest.files if name.startswith("weights-") or not name.endswith(".safetensors")]
+
+
+def weight_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    index = json.loads((folder / INDEX).read_bytes())["weights"]
+    return {name: tuple(entry["shape"]) for name, entry in index.items()}
+
+
 def describe_file(path: Path) -> File:
     with path.open("rb") as file:
         return File(sha256=hashlib.file_digest(file, "sha256").hexdigest(), bytes=file.tell())

@@ -10,7 +10,9 @@ ConfigArguments = Annotated[
         metavar="[CONFIG] [KEY=VALUE]...", help="A preset or YAML file, then overrides.", show_default=False
     ),
 ]
-ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A run directory or one checkpoint.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run directory, one checkpoint, or a Hugging Face name or folder.")
+]
 TrustFlag = Annotated[bool, typer.Option("--trust-code", help="Import the plug-ins that the checkpoint names.")]
 
 

@@ -29,16 +29,16 @@ def generate(
     as_json: JsonFlag = False,
 ) -> None:
     """Continue or translate a prompt."""
-    from ..checkpoint.store import find_checkpoint
+    from ..checkpoint.source import open_source
 
     if (prompt is None) == (prompts_file is None):
         raise UserError("give either --prompt TEXT or --input FILE")
     prompts = _read_prompts(prompts_file) if prompts_file else [prompt or ""]
-    checkpoint = find_checkpoint(model)
+    source = open_source(model)
 
     from ..infer import load
 
-    loaded, texts = load(checkpoint, trust_code=trust_code), []
+    loaded, texts = load(source, trust_code=trust_code), []
     translates = loaded.config.model.encoder_blocks > 0
     if prompts_file:
         # Translations stay aligned with their lines.

@@ -10,6 +10,7 @@ from ..configs import Failure
 from ..parallel.job import abort, find_job, host, leave
 from .attention import attention
 from .average import average
+from .export import export
 from .fit import fit
 from .generate import generate
 from .inspect import inspect
@@ -35,6 +36,7 @@ app.command("eval")(evaluate)
 app.command()(generate)
 app.command()(attention)
 app.command()(average)
+app.command()(export)
 app.command()(submit)
 app.command()(status)
 app.command()(plan)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..configs import Config, config_from_dict, load_config, to_yaml
+from ..configs import Config, UserError, config_from_dict, load_config, to_yaml
 from ..configs.layout import check_layout, fewest_ranks
 from ..parallel.job import find_job
 from .arguments import ConfigArguments, ModelArgument, TrustFlag, split_arguments
@@ -44,6 +44,7 @@ def train(
     if ranks:
         check_layout(config, ranks)
     config, _ = preflight.check_training(config)
+    preflight.check_weights(config)
     if not ranks and launch.needs_srun():
         return launch.train_on_allocation(config, terminal=["--json"] * as_json)
     with signals_held():
@@ -61,16 +62,33 @@ def evaluate(
     model: ModelArgument,
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)] = None,
     ranks: Ranks = None,
+    tasks: Annotated[
+        str | None, typer.Option(help="Instead, tasks of lm-evaluation-harness or YAML files: hellaswag,arc_easy.")
+    ] = None,
+    fewshot: Annotated[int | None, typer.Option(min=0, help="Solved examples before each question of a task.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only this many questions of each task.")] = None,
     trust_code: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Score the validation split of data.path, by default the run's own."""
+    """Score the validation split of data.path, by default the run's own, or benchmark tasks."""
+    if tasks is not None:
+        if overrides or (ranks or 1) > 1 or ((job := find_job()) and job.ranks > 1):
+            raise UserError("--tasks scores the model as it is, in one process; leave out --ranks and KEY=VALUE")
+        if not (names := [name.strip() for name in tasks.split(",") if name.strip()]):
+            raise UserError("--tasks is empty; name some, such as hellaswag,arc_easy")
+        from ..infer.harness import score_tasks
+
+        return emit(score_tasks(model, names, fewshot=fewshot, limit=limit, trust_code=trust_code), as_json)
+    if fewshot is not None or limit:
+        raise UserError("--fewshot and --limit go with --tasks; to score part of a dataset, set eval.tokens")
+
     from .. import launch
     from ..train import evaluate as evaluate_here
     from ..train import preflight
 
     overrides = overrides or []
-    ranks = _ranks_to_start(preflight.check_evaluation(model, overrides, trust_code)[2], ranks)
+    source, _, config = preflight.check_evaluation(model, overrides, trust_code)
+    model, ranks = source.name, _ranks_to_start(config, ranks)
     if ranks > 1:
         result = launch.evaluate_on_ranks(model, overrides, ranks, trust_code)
     else:

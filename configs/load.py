@@ -14,6 +14,7 @@ from .derive import derive
 from .errors import UserError
 from .fields import ASSUMED_VOCABULARY, DERIVED, user_path
 from .parse import Dumper, Setting, read_file, read_mapping, read_override
+from .pretrained import pretrained_values
 from .schema import SECTIONS, Config
 from .sizing import sized
 
@@ -43,6 +44,9 @@ _LAPSES = {
     "data.mix": ("model.vocab_size",),
 }
 _LAPSES["model.parameters"] = _LAPSES["model.width"] + _LAPSES["train.steps"]
+
+# A config that sets all of these is a resolved one, such as a run's own, and needs nothing from `model.pretrained`.
+_RESOLVED = {f"model.{key}" for key in ("architecture", "layers", "width", "position", "norm", "ffn", "init")}
 
 
 def load_config(name: str | Path = "demo", overrides: Overrides = ()) -> Config:
@@ -107,6 +111,7 @@ class _Layers:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self._from_presets: set[str] = set()
+        self._named: set[str] = set()
 
     def add_file(self, path: Path, children: tuple[Path, ...]) -> None:
         if path.resolve() in children:
@@ -124,6 +129,7 @@ class _Layers:
         settings = list(layer)
         given = {key: value for key, _, value in settings if value is not None}
         self._from_presets -= {key for key, _, _ in settings}
+        self._named |= {key for key, _, _ in settings}
         for key, value in given.items():
             if (other := _ALTERNATIVES.get(key, "")) in given:
                 raise UserError(f"set {key} or {other}, not both")
@@ -153,7 +159,25 @@ class _Layers:
             elif isinstance(own, dict) and isinstance(value, dict):
                 self.values[key] = value | own
 
+    def _add_pretrained(self, model: str) -> None:
+        """Its architecture and recipe replace a preset's, and yield to what the user set."""
+        if "model.parameters" in self.values:
+            raise UserError("set model.pretrained or model.parameters, not both")
+        chosen = self._named - self._from_presets - {"model.pretrained"}
+        if chosen.issuperset(_RESOLVED):
+            return
+        replaced = {key for key in self._from_presets if key.startswith(("model.", "optim."))}
+        self._from_presets -= replaced
+        taken = pretrained_values(model, user_path(self.values.get("run.dir", ""))) | {"optim.name": "adamw"}
+        self.values = {key: value for key, value in self.values.items() if key not in replaced}
+        self.values |= {key: value for key, value in taken.items() if key not in chosen and value is not None}
+        if taken.get("model.position") == "learned" and "data.seq_len" not in chosen:
+            wanted = self.values.get("data.seq_len", Config().data.seq_len)
+            self.values["data.seq_len"] = min(int(wanted), int(taken["model.max_positions"]))
+
     def build(self) -> Config:
+        if isinstance(model := self.values.get("model.pretrained"), str) and model:
+            self._add_pretrained(model)
         sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
         for dotted, value in self.values.items():
             name, key = dotted.split(".")

@@ -4,22 +4,12 @@ import json
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tokenizers
 
-from ..configs import UserError
-from .tokenizer import (
-    CHAT_TEMPLATE_FILE,
-    FILES,
-    HUGGING_FACE_FILE,
-    HUGGING_FACE_SETTINGS,
-    Ids,
-    Tokenizer,
-    load_tokenizer,
-)
+from .tokenizer import CHAT_TEMPLATE_FILE, HUGGING_FACE_FILE, HUGGING_FACE_SETTINGS, Ids, Tokenizer
 
 if TYPE_CHECKING:
     from .fragments import FragmentCache
@@ -41,7 +31,8 @@ class HuggingFace(Tokenizer):
         settings, special, model = (json.loads(files.get(name, "{}")) for name in HUGGING_FACE_SETTINGS)
         self._eos = self._find_eos(special | settings, model)
         self.eos_id = vocabulary[self._eos]
-        settings = json.dumps(special | settings | {"eos_token": self._eos}, indent=2, sort_keys=True)
+        self.settings = special | settings | {"eos_token": self._eos}
+        settings = json.dumps(self.settings, indent=2, sort_keys=True)
         self._files = {name: files[name] for name in (HUGGING_FACE_FILE, CHAT_TEMPLATE_FILE) if name in files}
         self._files[HUGGING_FACE_SETTINGS[0]] = settings.encode()
 
@@ -71,6 +62,30 @@ class HuggingFace(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return dict(self._files)
 
+    def pieces(self) -> list[str]:
+        return [(self._library.id_to_token(n) or "").replace("\u2581", " ") for n in range(self.vocab_size)]
+
+    @property
+    def prefix(self) -> list[int]:
+        encoded = self._library.encode("a")
+        return encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        if self.settings.get("split_special_tokens"):
+            return self.encode(text)
+        return self._for_prompts.encode(text, add_special_tokens=False).ids
+
+    @property
+    def start_id(self) -> int:
+        token = self.settings.get("bos_token")
+        token = token.get("content") if isinstance(token, dict) else token
+        found = self._library.token_to_id(token) if isinstance(token, str) else None
+        return self.eos_id if found is None else found
+
+    @cached_property
+    def _for_prompts(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self._library.to_str())
+
     @cached_property
     def _cache(self) -> "FragmentCache | None":
         """Most tokenizers split text before each space that follows a word, and encode the splits apart."""
@@ -95,17 +110,3 @@ class HuggingFace(Tokenizer):
         cuts = np.zeros((256, 256), bool)
         cuts[visible, ord(" ")] = True
         return FragmentCache(cuts, self.encode, self.dtype)
-
-
-def download_tokenizer(name: str) -> Tokenizer:
-    import huggingface_hub
-
-    try:
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=list(FILES))
-    except Exception as error:  # The hub's errors share no base class with its HTTP client's.
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"--tokenizer {name} is not `bytes`, `words`, a file or a folder, and could not be fetched "
-            f"from Hugging Face: {cause}"
-        ) from None
-    return load_tokenizer(Path(str(folder)))

@@ -37,10 +37,10 @@ class SentencePiece(Tokenizer):
             raise ValueError("it has no end-of-sentence piece with which to separate documents")
 
     def encode(self, text: str) -> list[int]:
-        first, *others = text.split(_SPACE) if _SPACE in text and self._space_as_bytes else [text]
+        first, *others = text.split(_SPACE) if _SPACE in text and self.space_as_bytes else [text]
         ids = self._library.Encode(first)
         for other in others:
-            ids += self._space_as_bytes + self._library.Encode(other)
+            ids += self.space_as_bytes + self._library.Encode(other)
         return ids
 
     def decode(self, ids: Ids) -> str:
@@ -49,8 +49,15 @@ class SentencePiece(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return {SENTENCEPIECE_FILE: self._model}
 
+    def pieces(self) -> list[str]:
+        return [piece.piece.replace(_SPACE, " ") for piece in self.proto.pieces]
+
+    @property
+    def prefix(self) -> list[int]:
+        return [self._library.bos_id()] if self._library.bos_id() >= 0 else []
+
     def pack(self, texts: Sequence[bytes]) -> list[bytes]:
-        if self._cache is not None and not self._space_as_bytes:
+        if self._cache is not None and not self.space_as_bytes:
             texts = [self._library.Normalize(text.decode()).replace(_SPACE, " ").encode() for text in texts]
         return super().pack(texts)
 
@@ -58,17 +65,17 @@ class SentencePiece(Tokenizer):
         return int(self._piece_bytes[np.asarray(ids, np.int64)].sum())
 
     @cached_property
-    def _proto(self) -> Any:
+    def proto(self) -> Any:
         from sentencepiece import sentencepiece_model_pb2
 
         return sentencepiece_model_pb2.ModelProto.FromString(self._model)  # pyright: ignore
 
     @cached_property
-    def _space_as_bytes(self) -> list[int]:
+    def space_as_bytes(self) -> list[int]:
         """Ids that decode to U+2581 itself, if the model takes all other text as it is."""
-        spec = self._proto.normalizer_spec
+        spec = self.proto.normalizer_spec
         normalises = spec.precompiled_charsmap or spec.add_dummy_prefix or spec.remove_extra_whitespaces
-        if normalises or not self._proto.trainer_spec.byte_fallback:
+        if normalises or not self.proto.trainer_spec.byte_fallback:
             return []
         return [self._library.PieceToId(f"<0x{byte:02X}>") for byte in _SPACE.encode()]
 
@@ -78,20 +85,20 @@ class SentencePiece(Tokenizer):
             special = {piece.BYTE: 1, piece.UNKNOWN: 1, piece.CONTROL: 0}
             return special.get(piece.type, len(piece.piece.replace(_SPACE, " ").encode()))
 
-        return np.array([length(piece) for piece in self._proto.pieces])
+        return np.array([length(piece) for piece in self.proto.pieces])
 
     @cached_property
     def _cache(self) -> "FragmentCache | None":
         from .fragments import FragmentCache
 
-        proto = self._proto
+        proto = self.proto
         if (
             proto.trainer_spec.model_type != proto.trainer_spec.BPE  # Unigram's sums round by context.
             or not proto.normalizer_spec.escape_whitespaces
             or any(piece.type == piece.UNUSED for piece in proto.pieces)
         ):
             return None
-        if self._space_as_bytes:
+        if self.space_as_bytes:
             return FragmentCache(self._cuts(), self.encode, self.dtype)
         bare = type(proto).FromString(self._model)  # `pack` normalises the text before it is cut.
         bare.normalizer_spec.precompiled_charsmap = b""
@@ -102,9 +109,9 @@ class SentencePiece(Tokenizer):
     def _cuts(self) -> np.ndarray:
         """BPE never merges across two bytes that are not neighbours in any piece."""
         cuts = np.ones((256, 256), bool)
-        merged = (p.piece for p in self._proto.pieces if p.type in (p.NORMAL, p.USER_DEFINED))
+        merged = (p.piece for p in self.proto.pieces if p.type in (p.NORMAL, p.USER_DEFINED))
         pieces = [piece.replace(_SPACE, " ").encode() for piece in merged]
-        if not self._proto.trainer_spec.byte_fallback:  # A run of unknown characters is one <unk>.
+        if not self.proto.trainer_spec.byte_fallback:  # A run of unknown characters is one <unk>.
             known = np.isin(np.arange(256), [piece[0] for piece in pieces if len(piece) == 1])
             cuts &= known[:, None] | known
         spelled = np.frombuffer(b"\xff".join(pieces), np.uint8)

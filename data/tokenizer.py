@@ -1,6 +1,7 @@
 """What every tokenizer offers, the three that need no library, and how one is read from its files."""
 
 import hashlib
+import itertools
 import json
 import re
 from abc import ABC, abstractmethod
@@ -44,6 +45,24 @@ class Tokenizer(ABC):
     @abstractmethod
     def files(self) -> dict[str, bytes]:
         """The files, by name, from which `load_tokenizer` makes this tokenizer again."""
+
+    @abstractmethod
+    def pieces(self) -> list[str]:
+        """How each id is spelled. Tokenizers that agree on these give a model's rows the same meaning."""
+
+    @property
+    def prefix(self) -> list[int]:
+        """What `transformers` would put before a text."""
+        return []
+
+    @property
+    def start_id(self) -> int:
+        """What `transformers` would continue if there were no text: bos, or failing that eos."""
+        return (self.prefix or [self.eos_id])[0]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Unlike a document, a prompt may spell out special tokens, if the tokenizer has any for that use."""
+        return self.encode(text)
 
     def pack(self, texts: Sequence[bytes]) -> list[bytes]:
         """The ids of each UTF-8 text, as they are stored: `encode` for bulk work."""
@@ -93,6 +112,11 @@ class Bytes(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return self._plain_files()
 
+    def pieces(self) -> list[str]:
+        """In GPT-2's alphabet: a visible byte is its own character, and the others follow from U+0100."""
+        visible, others = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}, itertools.count(0x100)
+        return [chr(byte if byte in visible else next(others)) for byte in range(256)] + ["</s>"]
+
     def pack(self, texts: Sequence[bytes]) -> list[bytes]:
         return [np.frombuffer(text, np.uint8).astype(self.dtype).tobytes() for text in texts]
 
@@ -105,7 +129,8 @@ class Words(Tokenizer):
 
     kind, eos_id = "words", 0
     UNKNOWN = "<unk>"  # Those corpora spell it out, so in the text it means what it says.
-    split = staticmethod(re.compile(r"\n|[^ \t\n\r\f\v]+").findall)
+    PATTERN = r"\n|[^ \t\n\r\f\x0b]+"
+    split = staticmethod(re.compile(PATTERN).findall)
 
     def __init__(self, words: list[str]) -> None:
         self._words = words
@@ -123,6 +148,10 @@ class Words(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         return self._plain_files(words=self._words)
+
+    def pieces(self) -> list[str]:
+        """With its spaces, the name of eos can be no word."""
+        return ["<end of text>", *self._spellings[1:]]
 
 
 class Numbers(Tokenizer):
@@ -149,6 +178,9 @@ class Numbers(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         return self._plain_files(vocab_size=self.vocab_size, eos_id=self.eos_id)
+
+    def pieces(self) -> list[str]:
+        return list(map(str, range(self.vocab_size)))
 
 
 def load_tokenizer(folder: str | Path) -> Tokenizer:

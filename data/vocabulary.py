@@ -12,7 +12,7 @@ from zlib import crc32
 
 import numpy as np
 
-from ..configs import UserError
+from ..configs import UserError, hub
 from ..configs.fields import user_path
 from .dataset import Dataset
 from .fragments import count_fragments
@@ -23,6 +23,7 @@ from .progress import show_progress
 from .readers import in_chunks, read_file
 from .subwords import RESERVED, train_sentencepiece, training_cuts
 from .tokenizer import (
+    FILES,
     HUGGING_FACE_FILE,
     SENTENCEPIECE_FILE,
     Bytes,
@@ -58,6 +59,8 @@ def _find(name: str) -> Tokenizer:
     path = user_path(name)
     if name == "bytes":
         return Bytes()
+    if indexes := [*path.glob("tensors.json"), *sorted(path.glob("checkpoints/step-*[0-9]/tensors.json"))]:
+        return load_tokenizer(indexes[-1].parent)  # A checkpoint, or a run's newest.
     if "://" in name or (path / MANIFEST).exists():
         return Dataset(name).tokenizer
     if path.is_dir():
@@ -66,11 +69,12 @@ def _find(name: str) -> Tokenizer:
         return tokenizer_from_files(read_tokenizer_files(path.parent) | {HUGGING_FACE_FILE: path.read_bytes()}, name)
     if path.is_file():
         return tokenizer_from_files({SENTENCEPIECE_FILE: path.read_bytes()}, name)
-    if path.suffix in (".model", ".json") or name.startswith(("/", ".", "~")):
+    if path.suffix in (".model", ".json") or not hub.is_name(name):
         raise UserError(f"--tokenizer {name} does not exist")
-    from .huggingface import download_tokenizer
-
-    return download_tokenizer(name)
+    try:
+        return load_tokenizer(hub.fetch(name, FILES))
+    except UserError as error:
+        raise UserError(f"--tokenizer is `bytes`, `words`, a file, a folder or a model's name; {error}") from None
 
 
 def learn_tokenizer(

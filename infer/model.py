@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint import store
-from ..checkpoint.load import load_weights, weight_files
+from ..checkpoint.source import Source, open_source, prompt_prefix
 from ..checkpoint.trust import require_known_plugins
-from ..configs import Config, UserError, config_from_dict
+from ..checkpoint.weights import load_weights
+from ..configs import Config, UserError
 from ..configs.derive import for_evaluation
-from ..data import Tokenizer, load_tokenizer
+from ..data import Tokenizer
 from ..model import Batch, Cache, Network
 from ..parallel.devices import choose_dtype, gpu_count
 from ..parallel.part import build_part
@@ -32,6 +33,23 @@ class Model:
     config: Config
     network: Network
     tokenizer: Tokenizer
+    ends: Sequence[int] = ()
+    """Ids that end a generated text, besides the tokenizer's eos."""
+
+    @cached_property
+    def prefix(self) -> list[int]:
+        """What a decoder sees before every prompt."""
+        return prompt_prefix(self.config, self.tokenizer)
+
+    def start(self, ids: list[int]) -> list[int]:
+        """A decoder's input for a prompt of these ids."""
+        return [*self.prefix, *ids] or [self.tokenizer.start_id]
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a decoder has been trained to see at once, besides its memory."""
+        model = self.config.model
+        return max(self.config.data.seq_len, model.max_positions if model.pretrained else 0)
 
     @property
     def longest(self) -> int:
@@ -61,16 +79,19 @@ class Model:
             raise UserError(f"beam search needs 1 beam or more, not {beams}, and no temperature, as it does not sample")
         sampling = Sampling(Sampling.temperature if temperature is None else temperature, top_k, top_p)
         translates, end, decode = self.config.model.encoder_blocks > 0, self.tokenizer.eos_id, self.tokenizer.decode
-        encoded = [self.tokenizer.encode(prompt) for prompt in prompts]
+        encoded = [self.tokenizer.encode_prompt(prompt) for prompt in prompts]
         if not temperature and (beams or translates):
             found = self.search(encoded, max_tokens, beams or (1 if temperature == 0 else None), length_penalty)
         else:
-            starts = [([end], [*ids, end]) if translates else ([end, *ids], None) for ids in encoded]
+            starts = [([end], [*ids, end]) if translates else (self.start(ids), None) for ids in encoded]
             endless = (self.continue_ids(ids, sampling, seed + n, source) for n, (ids, source) in enumerate(starts))
-            found = (list(takewhile(end.__ne__, islice(tokens, max_tokens))) for tokens in endless)
+            found = (list(self.until_end(islice(tokens, max_tokens))) for tokens in endless)
         for ids, new in zip(encoded, found, strict=True):
             # Decoded together, since a token's text may depend on the one before it.
             yield decode(new if ids else []) if translates else decode(ids + new)[len(decode(ids)) :]
+
+    def until_end(self, tokens: Iterator[int]) -> Iterator[int]:
+        return takewhile(lambda token: token != self.tokenizer.eos_id and token not in self.ends, tokens)
 
     def continue_ids(
         self, ids: list[int], sampling: Sampling, seed: int = 0, source: list[int] | None = None
@@ -103,7 +124,7 @@ class Model:
             limits = [
                 min(max_tokens or sys.maxsize, len(prompts[n]) + 50 if translates else sys.maxsize) for n in chosen
             ]
-            starts = torch.tensor([[end] if translates else [end, *prompts[n]] for n in chosen])
+            starts = torch.tensor([[end] if translates else self.start(prompts[n]) for n in chosen])
             decoding = self._decoding([[*prompts[n], end] for n in chosen] if translates else None)
             results = beam_search(decoding, starts, limits, beams, alpha, end, self.tokenizer.vocab_size)
             for n, ids in zip(chosen, results, strict=True):
@@ -115,7 +136,7 @@ class Model:
         if sources and (length := max(map(len, sources))) > self.longest:
             raise UserError(f"a source has {length:,} tokens, but model.max_positions={self.longest}")
         rolls = model.memory and Decoding.can_cache(self.network)
-        return Decoding(self.network, self.longest if sources else None if rolls else self.config.data.seq_len, sources)
+        return Decoding(self.network, self.longest if sources else None if rolls else self.context, sources)
 
     @torch.inference_mode()
     def logits(self, ids: list[int], cache: Cache | None = None) -> Tensor:
@@ -124,19 +145,18 @@ class Model:
         return self.network(Batch(inputs_BT), cache=cache)[0]
 
 
-def load(model: str | Path, *, trust_code: bool = False, device: str | torch.device | None = None) -> Model:
-    """Open a run (its newest checkpoint) or a checkpoint, by default on a GPU if there is one."""
-    folder = store.find_checkpoint(model)
-    manifest = store.read_manifest(folder)
-    config = for_evaluation(config_from_dict(manifest.config))
+def load(model: str | Path | Source, *, trust_code: bool = False, device: str | torch.device | None = None) -> Model:
+    """Open a run (its newest checkpoint), a checkpoint, or a Hugging Face name or folder, on a GPU if there is one."""
+    source = model if isinstance(model, Source) else open_source(model)
+    config = for_evaluation(source.config)
     if config.model.memory:
         # A window over the cache does the memory's work, without computing its keys again for each token.
         config = config.replace({"model.window": config.model.window or config.model.memory + 1})
     if not trust_code:
-        require_known_plugins(config.model, folder)
-    store.verify(folder, manifest, weight_files(manifest))
+        require_known_plugins(config.model, source.folder)
+    source.verify()
     device = torch.device(device or ("cuda" if gpu_count() else "cpu"))
     dtype = choose_dtype(config.train.precision, device) if device.type == "cuda" else torch.float32
     part = build_part(config, device, dtype, fresh=False)
-    load_weights(folder, manifest, part)
-    return Model(config, part.network.eval(), load_tokenizer(folder))
+    load_weights(source, part)
+    return Model(config, part.network.eval(), source.tokenizer, source.ends)

@@ -36,7 +36,7 @@ def evaluate_on_ranks(
     model: str | Path, overrides: Sequence[str], ranks: int, trust_code: bool = False
 ) -> dict[str, Any]:
     """`manyheads.train.evaluate` in `ranks` new processes."""
-    check_layout(preflight.check_evaluation(model, overrides, trust_code)[2], ranks)
+    check_layout(preflight.check_evaluation(model, overrides, trust_code).config, ranks)
     return run_ranks("manyheads.train:evaluate", [str(model), list(overrides), trust_code], ranks)
 
 

@@ -11,7 +11,7 @@ from ..configs.fields import user_path
 from ..configs.layout import check_layout
 from ..configs.load import SITE_VARIABLE
 from ..configs.memory import HEADROOM, device_bytes, fit_layout, fullest, weight_bytes
-from ..train import lease, preflight, rundir
+from ..train import lease, preflight, pretrained, rundir
 from ..train.dry_run import assume_vocabulary
 from . import history, slurm
 from .container import rank_command
@@ -68,14 +68,19 @@ def job_script(config: Config) -> str:
 
 @contextmanager
 def staged(config: Config) -> Iterator[Path]:
-    """Freeze a checked config and the code, and give the code's folder. Until the block ends nobody else can."""
+    """Freeze a checked config, the model that it starts from and the code, and give the code's folder.
+
+    Until the block ends nobody else can.
+    """
     run = Path(config.run.dir)
     refuse_second_job(run)
+    preflight.check_weights(config)
     train_log(run).parent.mkdir(parents=True, exist_ok=True)
     with lease.hold(run):
         # Another `submit` may have come and gone since the first look.
         refuse_second_job(run)
         rundir.write_config(config)
+        pretrained.keep_with_run(config)
         if not _is_done(config):
             rundir.update_record(run, ending=None)
         yield freeze(config)

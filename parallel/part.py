@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from ..configs import Config
 from ..model import Block, Head, Network
 from ..model.init import build_plugins, initialise
+from .freezing import frozen_names
 from .mesh import Axis
 from .splits import Shard, layer_shards
 
@@ -21,6 +22,8 @@ class Part(NamedTuple):
     """The trainable weights that this stage owns."""
     copies: dict[Shard, nn.Parameter]
     """Its copies of weights that another stage owns, under the owner's name."""
+    frozen: dict[Shard, nn.Parameter]
+    """The weights and copies that `train.freeze` names, which are in neither of the above."""
 
 
 def build_part(
@@ -35,7 +38,7 @@ def build_part(
 ) -> Part:
     """Unless `fresh`, the weights are left zero for a checkpoint to fill. `on_layer` sees each finished layer."""
     network = Network(config.model, layers)
-    part, made = Part(network, {}, {}), {}
+    part, made, frozen = Part(network, {}, {}, {}), {}, frozen_names(config)
     rank, ranks = (tensor.rank, tensor.size) if tensor else (0, 1)
     for index, layer in network.layers.items():
         if isinstance(layer, Block):
@@ -47,8 +50,10 @@ def build_part(
             owner = shard._replace(name=network.shared.get(shard.name, shard.name))
             if owner not in made:
                 values = _values(old, owner, config, device, dtype, fresh)
-                made[owner] = nn.Parameter(values, old.requires_grad)
-                if old.requires_grad:
+                made[owner] = nn.Parameter(values, old.requires_grad and owner.name not in frozen)
+                if owner.name in frozen:
+                    part.frozen[owner] = made[owner]
+                elif old.requires_grad:
                     (part.weights if owner == shard else part.copies)[owner] = made[owner]
                     replicated += [made[owner]] if shard.dim is None else []
             replacements[old] = made[owner]
@@ -71,6 +76,13 @@ def build_part(
         if on_layer:
             on_layer(layer)
     return part
+
+
+def add_idle_weight(part: Part, ranks: int, device: torch.device, dtype: torch.dtype) -> None:
+    """For a stage with nothing to train, which ZeRO would refuse: all padding, so that no checkpoint holds it."""
+    index, layer = next(iter(part.network.layers.items()))
+    shard = Shard(f"{part.network.layer_name(index)}.idle", torch.Size([0]), None, torch.Size([2 * ranks]), (0,))
+    part.weights[shard] = layer.idle = nn.Parameter(torch.zeros(shard.shape, device=device, dtype=dtype))
 
 
 def _values(old: Tensor, shard: Shard, config: Config, device: torch.device, dtype: torch.dtype, fresh: bool) -> Tensor:

@@ -140,7 +140,9 @@ class _Stage(nn.Module):
         if not isinstance(output, State):
             return output.unsqueeze(0).clone()
         # What only passes through must not leave as the buffer that it arrived in.
-        return tuple(x.clone() if any(x is given for given in state) else x for x in output if x is not None)
+        leaving = [x.clone() if any(x is given for given in state) else x for x in output if x is not None]
+        # The schedule runs a backward pass on every stage, also on a first one whose weights are all frozen.
+        return tuple(x if x.requires_grad else x.requires_grad_(torch.is_grad_enabled()) for x in leaving)
 
 
 def _tensors(batch: Batch) -> dict[str, Tensor]:

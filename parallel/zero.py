@@ -67,6 +67,12 @@ class Zero:
         (flat,) = zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups
         return flat
 
+    def held(self, weight: Any) -> tuple[Tensor, int]:
+        """What this rank stores of a flattened weight, perhaps with padding after it, and where that starts."""
+        if self._stage == 3:
+            return weight.ds_tensor.detach(), len(weight.ds_tensor) * self._mesh.data.rank
+        return weight.detach().view(-1), 0
+
     def publish_master(self) -> None:
         """Make the network's weights follow a `master` that was written to."""
         if self._stage == 3:

@@ -17,14 +17,15 @@ def train(config: Config) -> dict[str, Any]:
     """
     with stop_requests() as stop:
         config, corpus = preflight.check_training(config)
+        preflight.check_weights(config)
         from .lifecycle import carry_on
 
         return carry_on(config, corpus, stop)
 
 
 def evaluate(model: str | Path, overrides: Overrides = (), trust_code: bool = False) -> dict[str, Any]:
-    """Score a run or checkpoint on the validation split of `data.path`, by default its own."""
+    """Score a run, a checkpoint or a Hugging Face model on the validation split of `data.path`, by default its own."""
     checked = preflight.check_evaluation(model, overrides, trust_code)
-    from .evaluation import score_checkpoint
+    from .evaluation import score_model
 
-    return score_checkpoint(*checked)
+    return score_model(*checked)

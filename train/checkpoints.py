@@ -8,7 +8,7 @@ from ..checkpoint import store
 from ..checkpoint.save import Saver
 from ..configs import Config, Diverged, to_yaml
 from ..data import Batches, Corpus
-from . import rundir
+from . import pretrained, rundir
 from .metrics import Metrics
 from .schedule import last_step_before_decay
 from .state import RunState
@@ -56,7 +56,7 @@ class Checkpoints:
             self._saver.in_turn(self._metrics.sync)
         self._saver.save(folder, manifest, self._files)
         if self._metrics:
-            self._saver.in_turn(lambda: folder.exists() and rundir.update_record(self._run, saved=True))
+            self._saver.in_turn(lambda: folder.exists() and self._note_saved())
         self._saved_at, self._pruned = time.monotonic(), False
 
     def prune(self) -> None:
@@ -90,6 +90,10 @@ class Checkpoints:
             f"the run diverged: since step {first_bad} the loss has been far above its best level of "
             f"{state.guard.best:.3f}, or the gradients not finite.\n{advice}:\n  {shlex.join(command)}"
         )
+
+    def _note_saved(self) -> None:
+        rundir.update_record(self._run, saved=True)
+        pretrained.discard(self._run)
 
     def _kept_as(self, step: int) -> store.KeptAs | None:
         if step == self._config.train.steps:

@@ -4,8 +4,9 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.source import Native, Source
 from ..checkpoint.store import Manifest
-from ..configs import Config, UserError, config_from_dict
+from ..configs import Config, UserError, config_from_dict, hub
 from ..configs.derive import default_warmup
 from ..data import Corpus
 
@@ -28,6 +29,7 @@ _FREE_KEYS = {
 # The model keys that leave the weights their names, shapes and meaning.
 _BRANCHABLE = {"window", "memory", "max_distance", "rope_base", "rope_stretch", "norm_eps", "init"}
 _BRANCHABLE |= {"dropout", "attention_dropout", "ffn_dropout", "mixer_options", "ffn_options"}
+_BRANCHABLE |= {"pretrained", "prompt_prefix"}
 
 
 def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
@@ -44,6 +46,8 @@ def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
     parent = before.run.branch_from
     if parent and config.run.branch_from and Path(parent).is_relative_to(config.run.branch_from):
         config = config.replace({"run.branch_from": parent})
+    if before.model.pretrained and hub.is_pin_of(before.model.pretrained, config.model.pretrained or "/"):
+        config = config.replace({"model.pretrained": before.model.pretrained})
 
     changes = {
         key: values
@@ -65,43 +69,43 @@ def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
     return config
 
 
-def as_branch(config: Config, corpus: Corpus, folder: Path, parent: Manifest) -> Config:
-    before = config_from_dict(parent.config)
-    require_same_tokenizer(corpus, folder, parent)
-    config = _inherit(config, before)
-    require_same_weights(before, config, folder)
-    if config.train.steps <= parent.step:
+def as_branch(config: Config, corpus: Corpus, parent: Native) -> Config:
+    if corpus.tokenizer_fingerprint != parent.manifest.tokenizer:
+        raise another_tokenizer(corpus, parent.name)
+    config = _inherit(config, parent.config)
+    require_same_weights(parent.config, config, parent)
+    if config.train.steps <= (step := parent.manifest.step):
         raise UserError(
-            f"train.steps={config.train.steps} ends before the branch begins: {folder} is at step {parent.step}, "
+            f"train.steps={config.train.steps} ends before the branch begins: {parent.name} is at step {step}, "
             "and steps keep counting from there"
         )
-    return config.replace({"run.branch_from": str(folder)})
+    return config.replace({"run.branch_from": parent.name})
 
 
-def require_same_tokenizer(corpus: Corpus, folder: Path, saved: Manifest) -> None:
-    if corpus.tokenizer_fingerprint != saved.tokenizer:
-        raise UserError(
-            f"{corpus.datasets[0].path} was prepared with another tokenizer than {folder} was trained with; "
-            "prepare it again, giving --tokenizer the run's dataset"
-        )
+def another_tokenizer(corpus: Corpus, model: str) -> UserError:
+    return UserError(
+        f"{corpus.datasets[0].path} was prepared with another tokenizer than {model} was trained with; "
+        f"prepare it again with --tokenizer {shlex.quote(model)}"
+    )
 
 
-def require_same_weights(before: Config, config: Config, folder: Path) -> None:
+def require_same_weights(before: Config, config: Config, source: Source) -> None:
+    free = _BRANCHABLE | ({"max_positions"} if before.model.position != "learned" else set())
     lines = [
         _describe(key, *values)
         for key, values in _changes(before, config).items()
-        if key.startswith("model.") and key.removeprefix("model.") not in _BRANCHABLE
+        if key.startswith("model.") and key.removeprefix("model.") not in free
     ]
     if lines:
-        start = shlex.quote(str(folder / "config.yaml"))
-        raise UserError(
-            f"the weights in {folder} do not fit this model:\n" + "\n".join(lines) + f"\nIts config is {start}"
-        )
+        own = shlex.quote(str(source.folder / "config.yaml"))
+        advice = f"Its config is {own}" if isinstance(source, Native) else "Leave these keys unset"
+        raise UserError("\n".join([f"the weights in {source.name} do not fit this model:", *lines, advice]))
 
 
 def _inherit(config: Config, before: Config) -> Config:
-    """Batches that were skipped stay skipped, and a position table keeps its rows if sequences get shorter."""
+    """Skipped batches stay skipped, the weights' origin stays, and a position table keeps its rows."""
     config = config.replace({"data.skip_batches": max(config.data.skip_batches, before.data.skip_batches)})
+    config = config.replace({"model.pretrained": before.model.pretrained})
     if config.model.max_positions == config.data.seq_len < before.model.max_positions:
         config = config.replace({"model.max_positions": before.model.max_positions})
     return config

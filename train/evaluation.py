@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..checkpoint import store
-from ..checkpoint.load import load_weights, weight_files
+from ..checkpoint.source import Source
+from ..checkpoint.weights import load_weights
 from ..configs import Config, UserError
 from ..configs.derive import for_evaluation
 from ..data import Corpus, Validation
@@ -52,17 +51,16 @@ def score(
     return result | ({"sources": scores} if len(corpus.datasets) > 1 else {})
 
 
-def score_checkpoint(folder: Path, manifest: store.Manifest, config: Config, corpus: Corpus) -> dict[str, Any]:
+def score_model(source: Source, corpus: Corpus, config: Config) -> dict[str, Any]:
     with open_machine(config) as (mesh, layout, dtype, *_):
-        names = list(weight_files(manifest))[mesh.rank :: mesh.world.size]
-        mesh.on_all(lambda: store.verify(folder, manifest, names))
+        mesh.on_all(lambda: source.verify(mesh.rank, mesh.world.size))
         layers = layout.layers(mesh.pipeline.rank)
         part = build_part(config, mesh.device, dtype, layers=layers, tensor=mesh.tensor, fresh=False)
-        load_weights(folder, manifest, part)
+        load_weights(source, part)
         task = NextTokenTask(config, corpus.eos_id, mesh.device)
         result = score(make_passes(part, layout, mesh, config, dtype), task, corpus, config)
         if result and config.model.encoder_blocks and config.eval.beams:
-            result |= bleu(load(folder, trust_code=True, device=mesh.device), corpus, config, mesh)
+            result |= bleu(load(source, trust_code=True, device=mesh.device), corpus, config, mesh)
         if result and (overlong := mesh.on_first(lambda: report_overlong(config, corpus, ["valid"]))):
             result["overlong"] = overlong
     if not result:

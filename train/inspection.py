@@ -1,4 +1,4 @@
-"""Describe runs and checkpoints, and show what a step trained on. Nothing here imports torch."""
+"""Describe runs, checkpoints and Hugging Face models, and show what a step trained on. Nothing here imports torch."""
 
 import json
 import math
@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint import store
+from ..checkpoint.source import Imported
 from ..configs import UserError, config_from_dict, load_config
+from ..configs.arithmetic import parameters
 from ..data import UNSCORED
 from . import preflight, rundir
 from .state import RunState, starting_state
@@ -15,20 +17,33 @@ from .state import RunState, starting_state
 def describe_checkpoint(folder: Path, verify: bool = False) -> dict[str, Any]:
     manifest = store.read_manifest(folder)
     store.verify(folder, manifest, None if verify else [store.INDEX])
-    weights = json.loads((folder / store.INDEX).read_bytes())["weights"]
     state = RunState.model_validate(manifest.state)
     return {
         "checkpoint": str(folder),
         "format": store.FORMAT,
         "step": manifest.step,
         "tokens": manifest.tokens,
-        "parameters": sum(math.prod(weight["shape"]) for weight in weights.values()),
+        "parameters": sum(map(math.prod, store.weight_shapes(folder).values())),
         "valid_loss": state.validation.get("loss"),
         "skipped_steps": state.skipped,
         "kept_as": manifest.kept_as,
         "bytes": sum(file.bytes for file in manifest.files.values()),
         "verified": verify,
         "model": manifest.config["model"],
+    }
+
+
+def describe_imported(source: Imported, verify: bool = False) -> dict[str, Any]:
+    """Only to `verify` are the weights fetched."""
+    if verify:
+        source.verify()
+    return {
+        "name": source.name,
+        "architecture": source.family.architecture,
+        "parameters": parameters(source.config.model),
+        "tokenizer": source.tokenizer.kind if source.has_tokenizer else None,
+        "verified": verify,
+        "model": source.config.to_dict()["model"],
     }
 
 
@@ -46,6 +61,7 @@ def describe_run(run: Path, verify: bool = False) -> dict[str, Any]:
         **{name: newest[0][name] for name in ("valid_loss", "parameters", "skipped_steps") if newest},
         "data": list(config.data.sources),
         "branch_from": config.run.branch_from,
+        "pretrained": config.model.pretrained,
         "checkpoints": [folder.name for folder in folders],
         "verified": verify,
     }

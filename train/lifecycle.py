@@ -15,7 +15,7 @@ from ..configs import Config, Interrupted, config_from_dict
 from ..data import Corpus, prefetch
 from ..infer import load
 from ..model import Batch, Network
-from . import continuity, lease, preflight, rundir
+from . import continuity, lease, preflight, pretrained, rundir
 from .checkpoints import Checkpoints
 from .evaluation import score
 from .loop import loop
@@ -85,6 +85,8 @@ def _train(
             metrics = stack.enter_context(closing(Metrics(run, state.log_sizes)))
             progress = stack.enter_context(closing(Progress(run, config.train.last_step, config.log.seconds)))
             _announce(config, machine, start, parameters)
+            if start.pretrained:
+                pretrained.announce(start.pretrained, corpus)
             preflight.report_overlong(config, corpus, ["train", "valid"])
             record_versions(run, config.model, state.step)
 
@@ -95,11 +97,13 @@ def _train(
             return task.batch(batches.rows(state.batch_index(step), rows), layout.micro_batch * layout.micro_batches)
 
         stream = stack.enter_context(prefetch(fetch, range(state.step + 1, config.train.last_step + 1)))
-        trainer = Trainer(config, machine, task, fresh=start.checkpoint is None)
+        trainer = Trainer(config, machine, task, fresh=not (start.checkpoint or start.pretrained))
         beat()
         if start.checkpoint:
             trainer.load(*start.checkpoint, state)
-            beat()
+        elif start.pretrained:
+            trainer.load_pretrained(start.pretrained, corpus.tokenizer)
+        beat()
 
         checkpoints = Checkpoints(config, corpus, batches, trainer, metrics)
         report = Report(config, batches, trainer, (metrics, progress) if metrics and progress else None)

@@ -3,14 +3,16 @@
 import logging
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from ..checkpoint import store, trust
+from ..checkpoint.source import Native, Source, open_source
 from ..configs import Config, Overrides, UserError, config_from_dict
 from ..configs.fields import DERIVED, user_path
 from ..configs.layout import check_layout, fewest_ranks
 from ..configs.load import keys_of
 from ..data import Corpus, open_corpus
-from . import continuity, demo, rundir
+from . import continuity, demo, pretrained, rundir
 
 log = logging.getLogger("manyheads")
 
@@ -20,6 +22,12 @@ _GIVE_WAY = {
     "model.max_distance": [("eval", "max_distance")],
     "data.seq_len": [("eval", "seq_len"), ("data", "source_len")],
 }
+
+
+class Evaluation(NamedTuple):
+    source: Source
+    corpus: Corpus
+    config: Config
 
 
 def check_training(config: Config) -> tuple[Config, Corpus]:
@@ -40,20 +48,29 @@ def check_training(config: Config) -> tuple[Config, Corpus]:
         config = continuity.as_rerun(config, corpus, saved[-1])
     elif config.run.branch_from:
         folder = store.find_checkpoint(config.run.branch_from)
-        config = continuity.as_branch(config, corpus, folder, store.read_manifest(folder))
+        config = continuity.as_branch(config, corpus, Native(str(folder), folder))
+    elif pretrained.is_needed(config):
+        config = pretrained.check(config, corpus)
     return config, corpus
 
 
-def check_evaluation(
-    model: str | Path, overrides: Overrides, trust_code: bool
-) -> tuple[Path, store.Manifest, Config, Corpus]:
-    folder = store.find_checkpoint(model)
-    manifest = store.read_manifest(folder)
-    trained = config_from_dict(manifest.config)
+def check_weights(config: Config) -> None:
+    """What a dry run leaves out of `check_training`, as it may take time: the download, and the names to freeze."""
+    if config.train.freeze:
+        from ..parallel.freezing import frozen_names  # Only the model knows its names, and it needs torch.
+
+        frozen_names(config)
+    pretrained.fetch(config)
+
+
+def check_evaluation(model: str | Path, overrides: Overrides, trust_code: bool) -> Evaluation:
+    source = open_source(model)
+    trained = source.config
     if not trust_code:
-        trust.require_known_plugins(trained.model, folder)
+        trust.require_known_plugins(trained.model, source.folder)
     # How the run was laid out, and how much it scored along the way, do not bind an evaluation.
-    kept = {name: values for name, values in manifest.config.items() if name in ("run", "data", "model")}
+    kept = {name: values for name, values in trained.to_dict().items() if name in ("data", "model")}
+    kept["run"] = {"dir": str(source.folder), "seed": trained.run.seed}
     kept["data"] = {key: value for key, value in kept["data"].items() if not key.startswith("cache_")}
     kept["train"] = {"batch": trained.train.batch, "precision": trained.train.precision, "compile": False}
     kept["eval"] = trained.eval.model_dump(exclude={"every", "tokens", "prompt"})
@@ -62,15 +79,16 @@ def check_evaluation(
             kept[section].pop(name, None)
     config = config_from_dict(kept, overrides)
     check_layout(config, fewest_ranks(config))
-    continuity.require_same_weights(trained, config, folder)
+    continuity.require_same_weights(trained, config, source)
     config, corpus = _open_corpus(config)
-    continuity.require_same_tokenizer(corpus, folder, manifest)
-    return folder, manifest, config, corpus
+    if pretrained.added_tokens(source, corpus):
+        raise continuity.another_tokenizer(corpus, source.name)
+    return Evaluation(source, corpus, config)
 
 
 def open_data(config: Config) -> tuple[Config, Corpus]:
     config, corpus = _open_corpus(config)
-    if config.model.vocab_size == DERIVED:
+    if config.model.vocab_size == DERIVED or (config.model.pretrained and config.model.vocab_size < corpus.vocab_size):
         config = config.with_vocabulary(corpus.vocab_size)
     if config.model.vocab_size < corpus.vocab_size:
         raise UserError(

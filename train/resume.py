@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..checkpoint import store
+from ..checkpoint.source import Source
 from ..configs import Config, UserError
 from ..data import Corpus
 from ..parallel.mesh import Mesh
-from . import rundir
+from . import pretrained, rundir
 from .state import RunState, starting_state
 
 log = logging.getLogger("manyheads")
@@ -18,6 +19,7 @@ class Start(NamedTuple):
     state: RunState
     checkpoint: tuple[Path, store.Manifest] | None = None
     resumed: bool = False
+    pretrained: Source | None = None
 
 
 def find_start(config: Config, corpus: Corpus, mesh: Mesh) -> Start:
@@ -44,7 +46,10 @@ def find_start(config: Config, corpus: Corpus, mesh: Mesh) -> Start:
         folder = Path(config.run.branch_from)
         manifest = _verified(folder, mesh)
         return Start(starting_state(config, corpus, manifest), (folder, manifest))
-    return Start(starting_state(config, corpus, None))
+    source = pretrained.source_of(config) if config.model.pretrained else None
+    if source:
+        mesh.on_all(lambda: source.verify(mesh.rank, mesh.world.size))
+    return Start(starting_state(config, corpus, None), pretrained=source)
 
 
 def _verified(folder: Path, mesh: Mesh) -> store.Manifest:

@@ -62,8 +62,8 @@ def starting_state(config: Config, corpus: Corpus, parent: Manifest | None) -> R
         remembered=state.remembered if same_streams and state.data == corpus.identity else 0,
         branched_at=state.step,
         tokens=state.tokens,
-        # The moments of one optimizer mean nothing to the other.
-        updates=state.updates if parent.config["optim"]["name"] == config.optim.name else 0,
+        # The moments of one optimizer mean nothing to the other, and a frozen weight has none.
+        updates=state.updates if all(before[key] == now[key] for key in ("optim.name", "train.freeze")) else 0,
         loss_scaler=state.loss_scaler,
         origin=state.position,
         batch_offset=skipped_batches - state.step,

@@ -10,12 +10,16 @@ import torch.distributed as dist
 from ..checkpoint import store
 from ..checkpoint.boxes import Box, Boxes
 from ..checkpoint.load import load_boxes
+from ..checkpoint.source import Source
+from ..checkpoint.weights import fill_grown
 from ..configs import Config
+from ..data import Tokenizer
 from ..model import Batch, Memory
 from ..model.init import key_of
-from ..parallel.part import build_part, compile_layers, recompute_blocks
+from ..parallel.part import add_idle_weight, build_part, compile_layers, recompute_blocks
 from ..parallel.passes import make_passes
 from ..parallel.zero import Zero
+from .frozen import Frozen
 from .machine import Machine
 from .optimizer import Optimizer
 from .state import RunState
@@ -45,12 +49,15 @@ class Trainer:
             fresh=fresh,
             on_layer=self.zero.on_layer,
         )
+        if not self.part.weights:
+            add_idle_weight(self.part, mesh.data.size, mesh.device, dtype)
         recompute_blocks(self.part.network, config.train.recompute)
         if compiled:
             compile_layers(self.part.network)
         self.optimizer = Optimizer(self.part, config, mesh, dtype)
         self.zero.start(self.part.network, self.optimizer)
         self.optimizer.attach(self.zero.master)
+        self._frozen = Frozen(self.part, self.zero, mesh)
         self.passes = make_passes(self.part, layout, mesh, config, dtype)
         self._batch, self._streams = config.train.batch, share(range(config.train.batch), mesh.data)
         if config.model.memory:
@@ -80,6 +87,7 @@ class Trainer:
     def boxes(self, replicas: bool) -> Boxes:
         """Views of all the tensors that a checkpoint holds. Without `replicas`, no two ranks have the same."""
         boxes, network = self.optimizer.boxes(replicas), self.part.network
+        boxes["weights"] += self._frozen.boxes(replicas)
         if network.memory and self._streams and (replicas or self.mesh.tensor.rank == 0):
             rows, corner = len(self._streams), (self._streams.start, 0, 0)
             boxes["memory"] = [
@@ -103,6 +111,11 @@ class Trainer:
         self.optimizer.updates, self.zero.scaler_state = state.updates, state.loss_scaler
         if self.part.network.memory:
             self.part.network.memory.length = state.remembered
+
+    def load_pretrained(self, source: Source, tokenizer: Tokenizer) -> None:
+        fill_grown(source, self.boxes(replicas=True)["weights"], tokenizer)
+        self.zero.publish_master()
+        self.passes.update_copies()
 
 
 def _generator(device: torch.device) -> torch.Generator:
