@@ -39,13 +39,15 @@ def score(
         z_NV.masked_fill_(columns_V >= len(vocabulary), -1e30)
     largest_N = z_NV.amax(1)
     exp_NV = z_NV.sub_(largest_N[:, None]).exp_()
-    normaliser_N = largest_N + exp_NV.sum(1).log()
+    sum_N = exp_NV.sum(1)
+    normaliser_N = own_N = largest_N + sum_N.log()
     if combine:
         normaliser_N, target_N = combine(normaliser_N, target_N)
     scored_N = targets_N >= 0
 
-    # softmax - target, and zero in the rows that are not scored
-    gradient_NV = exp_NV.mul_(((largest_N - normaliser_N).exp() * scored_N)[:, None])
+    # softmax - target, and zero in the rows that are not scored. Dividing by the sum keeps the normaliser's rounding
+    # out of it, which grows with the logits: GPT-2's are near -100.
+    gradient_NV = exp_NV.mul_(((own_N - normaliser_N).exp() / sum_N * scored_N)[:, None])
     if floor:
         gradient_NV.addcmul_(scored_N[:, None].float(), (columns_V < len(vocabulary)).float(), value=-floor)
     if torch.compiler.is_compiling():
