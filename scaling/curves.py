@@ -13,7 +13,7 @@ def profiles(runs: Runs) -> list[Runs]:
     """The budgets at which a range of sizes was trained. A few runs that are only near each other are chance."""
     groups = [group for group in runs.by_budget() if len(alike(group.parameters)) >= 3]
     most = max((len(group.loss) for group in groups), default=0)
-    return [group for group in groups if 2.5 * len(group.loss) >= most or np.ptp(np.log(group.flops)) < 0.02]
+    return [group for group in groups if 2 * len(group.loss) >= most or np.ptp(np.log(group.flops)) < 0.02]
 
 
 def isoflop(runs: Runs, draws: int, rng: np.random.Generator) -> dict[str, Any]:

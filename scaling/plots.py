@@ -21,7 +21,7 @@ _STYLE: Any = {
     "text.usetex": False,
     "font.size": 9,
     "legend.fontsize": 8,
-    "legend.frameon": False,
+    "legend.framealpha": 0.7,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlelocation": "left",

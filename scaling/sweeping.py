@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..configs import Overrides, UserError
+from ..configs import Config, Overrides, UserError, load_config
 from ..configs.fields import user_path
 from ..configs.layout import check_layout
 from ..configs.sizing import TOKENS_PER_PARAMETER
@@ -19,6 +19,8 @@ from .study import FAILURE, Study
 from .units import positive
 
 log = logging.getLogger("manyheads")
+
+_DECIDE_THE_LOSS = ("model.", "optim.", "train.steps", "train.batch", "data.seq_len", "eval.tokens")
 
 
 def sweep(
@@ -118,14 +120,22 @@ def _check(study: Study, slurm: bool, ranks: int | None) -> list[str]:
             preflight.check_training(config)
         else:
             job_script(config)
-        if run.state == "pending" and rundir.read_record(run.folder).get("ending") == "finished":
-            raise UserError(
-                f"{run.folder} has finished with another length than this sweep gives it; choose another --out"
-            )
+        if rundir.read_record(run.folder).get("ending") in ("finished", "diverged"):
+            _require_same_result(config)
     warnings = list(_data_warnings(study))
     for warning in warnings:
         log.warning(f"warning: {warning}")
     return warnings
+
+
+def _require_same_result(config: Config) -> None:
+    """A run may be made longer or scored differently, but the loss that it has ended with would then be stale."""
+    before = load_config(config.run.dir).by_key()
+    for key, now in config.by_key().items():
+        if key.startswith(_DECIDE_THE_LOSS) and before[key] != now:
+            raise UserError(
+                f"{config.run.dir} has ended with {key}={before[key]}, which is now {now}; choose another --out"
+            )
 
 
 def _check_ranks(study: Study, ranks: int) -> None:

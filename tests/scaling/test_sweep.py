@@ -111,6 +111,13 @@ def test_a_study_that_cannot_work_is_refused_before_it_starts(study, tmp_path, k
     assert not (tmp_path / "sweep").exists()
 
 
+def test_a_sweep_takes_more_budgets_but_not_other_settings(study):
+    first = study(budgets=BUDGETS[:1], sizes=["1M"])["runs"]
+    assert study(budgets=BUDGETS[:2], sizes=["1M"])["runs"][:1] == first
+    with pytest.raises(UserError, match=r"has ended with eval\.tokens=None"):
+        study("eval.tokens=100", budgets=BUDGETS, sizes=["1M"])
+
+
 def test_a_folder_of_a_later_format_is_refused(study, tmp_path):
     study(seeds=2)
     stored = tmp_path / "sweep" / "sweep.json"
