@@ -159,16 +159,12 @@ if __name__ == "__main__":
     parser.add_argument("dataset")
     parser.add_argument("overrides", nargs="*", help="for all sides, such as another shape")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument(
-        "--minutes", type=float, nargs="*", default=[3], help="of each peer's runs; none for only speed"
-    )
+    parser.add_argument("--minutes", type=float, nargs="*", default=[3], help="of a peer's runs; none for speed only")
     parser.add_argument("--batches", type=int, nargs="+", default=[4, 8, 16], help="to try for the peers")
     parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3], help="to try for the peers")
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 8, 16], help="to try for the peers")
     parser.add_argument("--compile", nargs="+", default=["true", "false"], help="to try for the peers")
-    parser.add_argument(
-        "--shares", type=float, nargs="+", default=[0.2, 0.25, 0.33, 0.5, 1], help="of the time, for us"
-    )
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.2, 0.25, 0.33, 0.5, 1], help="of that time")
     parser.add_argument("--speed-batch", type=int, default=16)
     parser.add_argument("--speed-steps", type=int, default=20)
     parser.add_argument("--threads", type=int, help="of the runs for loss")

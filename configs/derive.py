@@ -34,9 +34,13 @@ def derive(config: Config) -> Config:
     fill("model.ffn_width", -(-width // 24) * 64 if config.model.ffn == "swiglu" else 4 * width)
     if config.model.position == "learned":
         fill("model.max_positions", config.data.seq_len)
+    if config.model.position == "xl":
+        fill("eval.max_distance", config.model.max_distance or max(1, config.model.memory + config.data.seq_len - 1))
 
     fill("optim.lr", _round(_default_rate(config)))
     fill("optim.embedding_lr_scale", _round(width**0.5) if has_unit_embeddings(config.model) else 1.0)
+    fill("optim.beta1", 0.8 if config.optim.name == "muon" else 0.9)
+    fill("optim.beta2", round(1 - min(0.05, max(0.005, config.train.batch * config.data.seq_len / 400_000)), 3))
     fill("optim.warmup_steps", default_warmup(config))
     fill("optim.decay_steps", steps * 2 // 5 if config.optim.schedule == "wsd" else 0)
     _check_model(config)
@@ -70,7 +74,7 @@ def for_evaluation(config: Config) -> Config:
     return config.replace(
         {
             "model.memory": memory,
-            "model.max_distance": wanted.max_distance or model.max_distance,
+            "model.max_distance": model.max_distance if wanted.max_distance == DERIVED else wanted.max_distance,
             "model.window": min(model.window or memory, memory) if same_length else model.window,
             "data.seq_len": wanted.seq_len or max(config.data.seq_len, memory * same_length),
         }

@@ -219,14 +219,14 @@ class OptimConfig(Section):
     """Where `wsd` and `cosine` end, as a multiple of `optim.lr`."""
     weight_decay: NotNegative = 0.1
     """Decoupled decay of the blocks' matrices and the output embeddings."""
-    beta1: Fraction = 0.9
-    """AdamW's decay of the first moment."""
-    beta2: Fraction = 0.95
-    """AdamW's decay of the second moment."""
+    beta1: Fraction = DERIVED
+    """AdamW's decay of the first moment. Default: 0.8 beside Muon, else 0.9."""
+    beta2: Fraction = DERIVED
+    """AdamW's decay of the second moment. Default: what averages over 400,000 tokens, from 0.95 to 0.995."""
     eps: Positive = 1e-8
     """Added to AdamW's denominator."""
     momentum: Fraction = 0.95
-    """Muon's Nesterov momentum."""
+    """Muon's Nesterov momentum. It begins at its cube, and rises to this over 1,000 steps."""
     clip: NotNegative = 1
     """Largest gradient norm. 0 does not clip."""
 
@@ -268,8 +268,8 @@ class EvalConfig(Section):
     """When training ends, continue this text as a sample."""
     memory: Count | None = None
     """`model.memory` for evaluating and generating, where it may be longer."""
-    max_distance: Size | None = None
-    """`model.max_distance` for evaluating and generating."""
+    max_distance: Size = DERIVED
+    """`model.max_distance` for evaluating and generating. Default: the greatest distance met in training."""
     same_length: bool = False
     """With a memory, every token attends to exactly as many tokens as the memory holds, wherever it is in its
     sequence."""
@@ -289,6 +289,8 @@ class LogConfig(Section):
     """Time between progress lines when the output is a file."""
     layers_every: Count = 20
     """Steps between each layer's weight and gradient norms in TensorBoard; 0 for none."""
+    profile: Size | None = None
+    """Profile this step and the next two, and write a trace and a table of where the time went into `logs/`."""
 
 
 class Config(Section):

@@ -6,9 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.profiler import record_function
+
 from ..configs import Config
 from ..model import Batch
 from .checkpoints import Checkpoints, is_multiple
+from .profiling import profiled
 from .report import Report
 from .schedule import learning_rate
 from .state import RunState
@@ -28,9 +31,11 @@ def loop(
 ) -> str:
     """Advance `state`, and say how that ended: finished, stopped, interrupted or diverged."""
     last, patience = config.train.last_step, config.train.patience
-    for step in range(state.step + 1, last + 1):
+    for step in profiled(range(state.step + 1, last + 1), config, trainer.mesh):
         started = time.perf_counter()
-        outcome = trainer.step(step, next(batches), learning_rate(config, step))
+        with record_function("waiting for data"):
+            batch = next(batches)
+        outcome = trainer.step(step, batch, learning_rate(config, step))
         seconds = time.perf_counter() - started
         beat()
 
@@ -38,7 +43,8 @@ def loop(
         state.step, state.tokens, state.skipped = step, state.tokens + outcome.tokens, state.skipped + skipped
         state.guard.observe(outcome.loss, skipped)
         state.validation = validate() if step == last or is_multiple(step, config.eval.every) else {}
-        report(state, outcome, seconds)
+        with record_function("logging"):
+            report(state, outcome, seconds)
 
         if patience and (state.guard.bad_steps >= patience or (step == config.train.steps and _ends_badly(state))):
             return "diverged"

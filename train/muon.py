@@ -5,6 +5,7 @@ from torch import Tensor
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _ITERATIONS = 5
+_MOMENTUM_STEPS = 1000
 # Elements orthogonalised at once, which bounds the temporary memory.
 _BATCH = 2**27
 
@@ -22,6 +23,11 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         batch.copy_(x)
     return matrices
+
+
+def momentum_at(update: int, final: float) -> float:
+    """Early gradients go stale quickly, so the momentum begins lower: 0.857 if it ends at 0.95."""
+    return final ** (1 + 2 * max(0, 1 - update / _MOMENTUM_STEPS))
 
 
 def update_scale(shape: torch.Size) -> float:

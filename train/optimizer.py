@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
+from torch.profiler import record_function
 
 from ..checkpoint.boxes import Boxes, boxes_of
 from ..configs import Config
@@ -18,7 +19,7 @@ from ..parallel.norms import LayerNorms
 from ..parallel.part import Part
 from ..parallel.partition import Partition
 from ..parallel.splits import Shard
-from .muon import orthogonalise, update_scale
+from .muon import momentum_at, orthogonalise, update_scale
 
 
 class Rule(NamedTuple):
@@ -82,7 +83,8 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         gradient = self._master.grad
         assert gradient is not None
-        self.gradient_norms = self._norms(gradient)
+        with record_function("gradient norm"):
+            self.gradient_norms = self._norms(gradient)
         norm = math.hypot(*self.gradient_norms.values())
         if math.isfinite(norm):
             self.update(gradient.mul_(self._optim.clip / norm) if 0 < self._optim.clip < norm else gradient)
@@ -92,7 +94,8 @@ class Optimizer(torch.optim.Optimizer):
         self.updates += 1
         for group in self._groups:
             update = self._muon if group.rule.muon else self._adamw
-            update(group, self._master[group.span], gradient[group.span], self._first_moment[group.span])
+            with record_function("Muon" if group.rule.muon else "AdamW"):
+                update(group, self._master[group.span], gradient[group.span], self._first_moment[group.span])
 
     def _adamw(self, group: _Group, weights: Tensor, gradient: Tensor, first_moment: Tensor) -> None:
         assert group.second_moment is not None
@@ -116,10 +119,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def _muon(self, group: _Group, weights: Tensor, gradient: Tensor, momentum: Tensor) -> None:
         assert group.exchange
-        momentum.lerp_(gradient, 1 - self._optim.momentum)
+        decay = momentum_at(self.updates, self._optim.momentum)
+        momentum.lerp_(gradient, 1 - decay)
         # fp16 has too little range for a gradient that is not yet normalised.
         wire = torch.float32 if self._dtype == torch.float32 else torch.bfloat16
-        nesterov = gradient.lerp_(momentum, self._optim.momentum).to(self._mesh.device, wire)
+        nesterov = gradient.lerp_(momentum, decay).to(self._mesh.device, wire)
         update = group.exchange.apply(partial(orthogonalise, dtype=self._dtype), nesterov)
         scale = update_scale(self._partition.shards[group.weights.start].whole)
         weights.mul_(1 - self.lr * group.rule.weight_decay).sub_(gradient.copy_(update), alpha=self.lr * scale)

@@ -73,7 +73,7 @@ def check_evaluation(model: str | Path, overrides: Overrides, trust_code: bool) 
     kept["run"] = {"dir": str(source.folder), "seed": trained.run.seed}
     kept["data"] = {key: value for key, value in kept["data"].items() if not key.startswith("cache_")}
     kept["train"] = {"batch": trained.train.batch, "precision": trained.train.precision, "compile": False}
-    kept["eval"] = trained.eval.model_dump(exclude={"every", "tokens", "prompt"})
+    kept["eval"] = trained.to_dict()["eval"] | {"every": None, "tokens": None, "prompt": None}
     for key in keys_of(overrides):
         for section, name in _GIVE_WAY.get(key, ()):
             kept[section].pop(name, None)

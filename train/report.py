@@ -4,6 +4,8 @@ import logging
 import math
 from typing import Any
 
+import torch
+
 from ..configs import Config
 from ..configs.arithmetic import flops_per_token
 from ..data import Batches
@@ -48,6 +50,8 @@ class Report:
         }
         if self._mfu_per_speed:
             row["mfu"] = row["tokens_per_s"] * self._mfu_per_speed
+        if self._trainer.mesh.device.type == "cuda":
+            row["memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
         if self._trainer.zero.scaler_state:
             row["loss_scale"] = self._trainer.zero.loss_scale
         if not math.isfinite(outcome.grad_norm):

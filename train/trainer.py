@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.profiler import record_function
 
 from ..checkpoint import store
 from ..checkpoint.boxes import Box, Boxes
@@ -70,13 +71,15 @@ class Trainer:
         _generator(mesh.device).manual_seed(key_of(self._seed, step, mesh.rank))
         batch, count = self.task.to_device(batch)
         dist.all_reduce(count, group=mesh.data.group)
-        loss = self.passes.train(batch, 1 / count, self.zero)
+        with record_function("forward and backward"):
+            loss = self.passes.train(batch, 1 / count, self.zero)
         if memory := self.part.network.memory:
             memory.advance(batch.inputs_BT.shape[1])
 
         optimizer.lr, optimizer.gradient_norms = lr, {}
-        self.zero.step()
-        self.passes.update_copies()
+        with record_function("ZeRO"):
+            self.zero.step()
+            self.passes.update_copies()
 
         # Every tensor rank of the last stage has the loss.
         loss = loss.double() / mesh.tensor.size

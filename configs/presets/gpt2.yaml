@@ -14,4 +14,4 @@ model:
   init: gpt2
 data: {seq_len: 1024}
 train: {batch: 512, tokens: 10B}
-optim: {name: adamw, lr: 6e-4, schedule: cosine, warmup_steps: 700, final_lr_scale: 0.1}
+optim: {name: adamw, lr: 6e-4, beta2: 0.95, schedule: cosine, warmup_steps: 700, final_lr_scale: 0.1}

@@ -9,4 +9,4 @@ model:
   init: gpt2
 data: {seq_len: 2048}
 train: {batch: 256, tokens: 10B}
-optim: {name: adamw, schedule: cosine, final_lr_scale: 0.1}
+optim: {name: adamw, beta2: 0.95, schedule: cosine, final_lr_scale: 0.1}

@@ -12,4 +12,4 @@ model:
 data: {seq_len: 32}
 train: {batch: 224, steps: 500k}
 optim: {lr: 2.5e-4, warmup_steps: 20000}
-eval: {memory: 128}
+eval: {memory: 128, max_distance: 128}

@@ -44,6 +44,7 @@ def test_training_follows_a_plain_pytorch_loop(dataset, tmp_path, name, toleranc
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(config, step + 1) * group.get("scale", 1)
+                group["momentum"] = 0.95 ** (3 - (step + 1) / 500)
             optimizer.step()
 
     assert min(norms) > optim.clip
