@@ -7,10 +7,14 @@ A plugged-in mixer or feed-forward is counted as the built-in one.
 import math
 from typing import NamedTuple
 
-from .schema import ModelConfig
+from .schema import Config, ModelConfig
 
 # Each rank's slice of the vocabulary is padded to a multiple of this, which matrix kernels need to be fast.
 VOCAB_MULTIPLE = 64
+# Logits per chunk of the loss: what stays in a CPU's cache, and what keeps a GPU's matrix units busy.
+CPU_CHUNK, GPU_CHUNK = 2**22, 2**28
+# Elements that ZeRO reduces at once, and that Muon orthogonalises at once.
+ZERO_BUCKET, MUON_BATCH = 2**25, 2**27
 
 
 class Weights(NamedTuple):
@@ -92,3 +96,9 @@ def _mean_keys(memory: int, seq_len: int, window: int) -> float:
 
 def flops_per_token(model: ModelConfig, seq_len: int) -> float:
     return sum(layer_flops(model, layer, seq_len) for layer in range(model.blocks + 2))
+
+
+def worth_compiling(config: Config, workers: int, gpu: bool) -> bool:
+    """Compiling takes tens of seconds. It is repaid by a few minutes of work on each core or GPU."""
+    tokens = config.train.steps * config.train.batch * config.data.seq_len
+    return tokens * flops_per_token(config.model, config.data.seq_len) / workers > (1e16 if gpu else 1.5e13)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from typing import NamedTuple
 
-from .arithmetic import flops_per_token, layer_weights, slice_size
+from .arithmetic import CPU_CHUNK, GPU_CHUNK, MUON_BATCH, ZERO_BUCKET, layer_weights, slice_size, worth_compiling
 from .layout import Layout, lay_out, layer_kinds
 from .schema import Config
 
@@ -14,12 +14,8 @@ GPU_TOKENS = 65536
 # The share of a GPU that is planned for. The rest covers CUDA's and NCCL's own memory, and fragmentation.
 HEADROOM = 0.85
 
-# These mirror what the code that trains does: when it compiles for a GPU, and the elements that it takes at once.
-_WORTH_COMPILING = 1e16
-_LOGITS = {False: 2**22, True: 2**28}
-_BUCKET = 2**25
+# The weights that ZeRO 3 gathers ahead, by DeepSpeed's default.
 _PREFETCH = 5 * 10**7
-_MUON_BATCH = 2**27
 
 
 class Memory(NamedTuple):
@@ -59,10 +55,7 @@ def unlike_ranks(config: Config, layout: Layout) -> list[int]:
 
 def is_compiled(config: Config, ranks: int) -> bool:
     """On GPUs."""
-    if config.train.compile != "auto":
-        return config.train.compile
-    tokens = config.train.steps * config.train.batch * config.data.seq_len
-    return tokens * flops_per_token(config.model, config.data.seq_len) / ranks > _WORTH_COMPILING
+    return worth_compiling(config, ranks, True) if config.train.compile == "auto" else config.train.compile
 
 
 def rank_memory(config: Config, layout: Layout, pipeline_rank: int, bytes_per_weight: int, gpu: bool = True) -> Memory:
@@ -187,7 +180,7 @@ class _Sizes:
         if not self.last:
             return in_block
         columns = model.clusters[0][0].stop if model.clusters else slice_size(model.vocab_size, layout.tensor)
-        chunks = -(-self.tokens * columns // _LOGITS[self.gpu])
+        chunks = -(-self.tokens * columns // (GPU_CHUNK if self.gpu else CPU_CHUNK))
         copies = 2 * self.value if self.compiled else 4 + self.value * (1 + (self.value < 4) + (chunks > 1))
         in_loss = copies * self.tokens * columns / chunks + self.tokens * self.value * model.width
         in_loss += self.value * self.table * (chunks > 1 or self.value < 4)
@@ -198,7 +191,7 @@ class _Sizes:
         arriving = (self.value + 4 * (self.value < 4)) * self.table * self.first
         # Stages 2 and 3 hold the bucket's whole gradients until then, and stage 3 divides them in a copy.
         copies = self.layout.zero - (self.layout.data == 1)
-        return max(arriving, 4 * copies * min(held, max(_BUCKET, self.largest)))
+        return max(arriving, 4 * copies * min(held, max(ZERO_BUCKET, self.largest)))
 
     def in_step(self, held: int, share: int, muon: int) -> float:
         """The gradient's share is flattened into a copy, which then makes room for Muon's work."""
@@ -209,7 +202,7 @@ class _Sizes:
         matrix, count = model.width * model.ffn_width, ups * sum(self.blocks.values()) * (muon > 0)
         mine = matrix * -(-count // (layout.data * layout.tensor))
         exchanged = 4 * mine if layout.data * layout.tensor > 1 else mine * (self.value < 4)
-        return max(flattening, self.value * (exchanged + 3 * min(mine, max(matrix, _MUON_BATCH))) - freed)
+        return max(flattening, self.value * (exchanged + 3 * min(mine, max(matrix, MUON_BATCH))) - freed)
 
     def _block(self, layer: int, recompute: str) -> float:
         model, tensor, value, stream = self.model, self.layout.tensor, self.value, self.stream

@@ -12,6 +12,8 @@ from ..checkpoint import store
 from . import slurm
 
 FOLDER = "slurm"
+# The compiler's caches of one submission.
+COMPILED = f"{FOLDER}/compiled"
 
 Event = dict[str, Any]
 

@@ -17,7 +17,7 @@ from ..train.signals import stop_requests
 from . import slurm
 from .container import rank_command
 from .freeze import freeze
-from .history import FOLDER
+from .history import COMPILED, FOLDER
 
 # Each task opens its own log, as srun's --output gives `%` and `\` in a path meanings.
 _TO_LOG = 'exec >>"$0/rank-$SLURM_PROCID.log" 2>&1'
@@ -42,7 +42,7 @@ def train_on_allocation(
 
     With `terminal`, rank 0 writes to our output and not to its log, and gets these options of `manyheads train`.
     """
-    run, ranks = Path(config.run.dir), _ranks(config)
+    run, ranks, submitted = Path(config.run.dir), _ranks(config), code is not None
     check_layout(config, ranks)
     code, logs, folder = code or freeze(config), run / "logs", run / FOLDER / f"job-{slurm.this_job()}"
     logs.mkdir(exist_ok=True)
@@ -56,6 +56,12 @@ def train_on_allocation(
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):
         options.append(f"--cpus-per-task={cpus}")
     shell = [_TO_LOG if terminal is None else f'[ "$SLURM_PROCID" = 0 ] || {_TO_LOG}', 'exec "$@"']
+    # A requeued job may land on other nodes. Each has a folder of its own, as shared file systems dislike races.
+    # torch's C++ builder does not quote paths.
+    if submitted and re.fullmatch(r"[\w./-]+", str(run)):
+        shell.insert(
+            0, f'export TORCHINDUCTOR_CACHE_DIR="${{TORCHINDUCTOR_CACHE_DIR:-{run / COMPILED}/$SLURM_NODEID}}"'
+        )
     if not config.slurm.gpus_per_node:
         # Not every cluster hides the GPUs that a job did not ask for.
         shell.insert(0, "export CUDA_VISIBLE_DEVICES=")

@@ -1,6 +1,7 @@
 """`submit`: check a run on the login node, freeze its config and code, and queue its job."""
 
 import logging
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from ..configs import Config, UserError
 from ..configs.fields import user_path
+from ..configs.gpus import GPUS, find_gpu
 from ..configs.layout import check_layout
 from ..configs.load import SITE_VARIABLE
 from ..configs.memory import HEADROOM, device_bytes, fit_layout, fullest, weight_bytes
@@ -16,7 +18,6 @@ from ..train.dry_run import assume_vocabulary
 from . import history, slurm
 from .container import rank_command
 from .freeze import copy_path, freeze
-from .gpus import GPUS, find_gpu
 from .script import batch_script, command_line, interpreter, output_path, training_options
 
 log = logging.getLogger("manyheads")
@@ -80,6 +81,8 @@ def staged(config: Config) -> Iterator[Path]:
         # Another `submit` may have come and gone since the first look.
         refuse_second_job(run)
         rundir.write_config(config)
+        # They hold code, and the run may have come from someone else.
+        shutil.rmtree(run / history.COMPILED, ignore_errors=True)
         pretrained.keep_with_run(config)
         if not _is_done(config):
             rundir.update_record(run, ending=None)

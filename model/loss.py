@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Logits per chunk: what stays in a CPU's cache, and what keeps a GPU's matrix units busy.
-CPU_CHUNK, GPU_CHUNK = 2**22, 2**28
+from ..configs.arithmetic import CPU_CHUNK, GPU_CHUNK
 
 # (logits, targets) to (summed loss, its gradient by the logits)
 Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

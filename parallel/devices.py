@@ -10,24 +10,11 @@ from pathlib import Path
 import torch
 
 from ..configs import Config, UserError
-from ..configs.arithmetic import flops_per_token
+from ..configs.arithmetic import worth_compiling
+from ..configs.gpus import GPUS, find_gpu
 from .job import Job
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-# Dense bf16 FLOP/s, by the first of these that the device's name contains.
-PEAK_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
-}
-
-# Compiling takes tens of seconds. It is repaid by runs that take a few minutes: this many FLOPs on one core
-# or one GPU.
-_WORTH_COMPILING = {"cpu": 1.5e13, "cuda": 1e16}
 
 
 def gpu_count() -> int:
@@ -63,10 +50,9 @@ def should_compile(config: Config, device: torch.device, ranks: int) -> bool:
         raise UserError(f"train.compile=true needs {compiler} and Python's headers; install them, or use auto")
     if config.train.compile != "auto":
         return config.train.compile
-    tokens = config.train.steps * config.train.batch * config.data.seq_len
-    flops = tokens * flops_per_token(config.model, config.data.seq_len) / ranks
-    cores = torch.get_num_threads() if device.type == "cpu" else 1
-    return bool(available) and flops / cores > _WORTH_COMPILING[device.type]
+    if device.type == "cpu":
+        ranks *= torch.get_num_threads()
+    return bool(available) and worth_compiling(config, ranks, device.type == "cuda")
 
 
 def gpu_bytes(device: torch.device) -> int | None:
@@ -78,7 +64,8 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_flops(device: torch.device) -> float | None:
-    return next((peak for name, peak in PEAK_FLOPS.items() if name in device_name(device)), None)
+    kind = find_gpu(device_name(device))
+    return GPUS[kind].tflops * 1e12 if kind else None
 
 
 def _keep_freed_memory() -> None:

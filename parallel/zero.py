@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from ..configs import Config
+from ..configs.arithmetic import ZERO_BUCKET
 from ..model import Batch, Network
 from .mesh import Mesh
 
-_BUCKET = 2**25
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter")
 
 
@@ -164,7 +164,7 @@ def _settings(config: Config, mesh: Mesh, dtype: torch.dtype) -> dict[str, Any]:
         # Contiguous buckets have the weights' type, and would round the gradients to 16 bits.
         "contiguous_gradients": False,
         "overlap_comm": mesh.data.size > 1 and parallel.pipeline == 1,
-        "reduce_bucket_size": _BUCKET,
+        "reduce_bucket_size": ZERO_BUCKET,
     }
     if parallel.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": mesh.device.type == "cuda"}

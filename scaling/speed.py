@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from ..configs import Config
 from ..configs.arithmetic import layer_flops, layer_weights
+from ..configs.gpus import Gpu
 from ..configs.layout import Layout
 from ..configs.memory import is_compiled, kinds, rank_parameters, unlike_ranks, weight_bytes
-from ..launch.gpus import Gpu
 
 # The share of the peak that the blocks reach, everything between their matrix products included. It is the one
 # calibrated figure: see docs/scaling.md.

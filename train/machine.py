@@ -45,6 +45,7 @@ def open_machine(config: Config) -> Iterator[Machine]:
         dtype = mesh.broadcast(devices.choose_dtype(config.train.precision, device))
         compiled = all(mesh.gather(devices.should_compile(config, device, job.ranks)))
         memory = min(mesh.gather(devices.gpu_bytes(device) or 0))
-        yield Machine(mesh, fit_layout(config, job.ranks, dtype.itemsize, memory or None), dtype, compiled, roll_call)
+        layout = fit_layout(config.replace({"train.compile": compiled}), job.ranks, dtype.itemsize, memory or None)
+        yield Machine(mesh, layout, dtype, compiled, roll_call)
     if switch_on:
         torch.use_deterministic_algorithms(False)

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
+from ..configs.arithmetic import MUON_BATCH
+
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _ITERATIONS = 5
 _MOMENTUM_STEPS = 1000
-# Elements orthogonalised at once, which bounds the temporary memory.
-_BATCH = 2**27
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Push each matrix's singular values towards 1, in place, computing in `dtype`."""
     a, b, c = _COEFFICIENTS
     wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
-    for batch in wide.split(max(1, _BATCH // wide[0].numel())):
+    for batch in wide.split(max(1, MUON_BATCH // wide[0].numel())):
         norms = torch.linalg.vector_norm(batch, dim=(1, 2), keepdim=True, dtype=torch.float32)
         x = torch.empty(batch.shape, dtype=dtype, device=batch.device)
         torch.div(batch, norms.clamp_min(1e-20), out=x)
