@@ -59,9 +59,8 @@ def train_on_allocation(
     # A requeued job may land on other nodes. Each has a folder of its own, as shared file systems dislike races.
     # torch's C++ builder does not quote paths.
     if submitted and re.fullmatch(r"[\w./-]+", str(run)):
-        shell.insert(
-            0, f'export TORCHINDUCTOR_CACHE_DIR="${{TORCHINDUCTOR_CACHE_DIR:-{run / COMPILED}/$SLURM_NODEID}}"'
-        )
+        caches = f"{run / COMPILED}/$SLURM_NODEID"
+        shell.insert(0, f'export TORCHINDUCTOR_CACHE_DIR="${{TORCHINDUCTOR_CACHE_DIR:-{caches}}}"')
     if not config.slurm.gpus_per_node:
         # Not every cluster hides the GPUs that a job did not ask for.
         shell.insert(0, "export CUDA_VISIBLE_DEVICES=")
