@@ -24,7 +24,16 @@ from .card import model_card
 from .foreign import join
 from .names import parts
 from .save import in_files, write_tensors
-from .source import GENERATION_FILE, WEIGHT_INDEX, WEIGHTS, Imported, Source, open_source, prompt_prefix
+from .source import (
+    GENERATION_FILE,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    Imported,
+    Source,
+    open_source,
+    prompt_prefix,
+    trained_context,
+)
 from .weights import read_whole
 
 log = logging.getLogger("manyheads")
@@ -77,7 +86,7 @@ def _as_transformers(source: Source) -> tuple[Config, dict[str, Any]]:
         kept = {key: value for key, value in source.settings.items() if not key.endswith("name_or_path")}
         return config, kept | {"architectures": [source.family.architecture]}
     if config.model.position != "learned":
-        config = config.replace({"model.max_positions": max(config.model.max_positions, config.data.seq_len)})
+        config = config.replace({"model.max_positions": trained_context(config)})
     settings = to_transformers(config.model)
     own_class = tokenizer.settings.get("tokenizer_class") if isinstance(tokenizer, HuggingFace) else None
     if settings["model_type"] == "qwen2" and not str(own_class).startswith("Qwen2"):

@@ -80,7 +80,9 @@ class Imported:
     @cached_property
     def config(self) -> Config:
         model = from_transformers(self.settings, self.name)
-        values = {"data.seq_len": min(_SEQ_LEN, model.max_positions), "train.batch": _BATCH}
+        values: dict[str, Any] = {"data.seq_len": min(_SEQ_LEN, model.max_positions), "train.batch": _BATCH}
+        if self.settings.get("dtype", self.settings.get("torch_dtype")) not in ("bfloat16", "float16"):
+            values["train.precision"] = "fp32"
         return config_from_dict({"model": model.model_dump() | {"pretrained": self.name}, **values})
 
     @property
@@ -116,7 +118,7 @@ class Imported:
                 with safe_open(self.folder / name, "numpy") as file:
                     for key in file.keys():  # noqa: SIM118 (it cannot be iterated)
                         header = file.get_slice(key)
-                        dtype = _FLOATS.get(header.get_dtype(), header.get_dtype())
+                        dtype = _FLOATS.get(header.get_dtype()) or header.get_dtype()
                         tensors[key.removeprefix(self.family.base)] = Stored(
                             name, key, tuple(header.get_shape()), dtype
                         )
@@ -183,6 +185,11 @@ def open_source(model: str | Path) -> Source:
 
 def prompt_prefix(config: Config, tokenizer: Tokenizer) -> list[int]:
     return [tokenizer.eos_id] if config.model.prompt_prefix == "eos" else tokenizer.prefix
+
+
+def trained_context(config: Config) -> int:
+    """The most tokens that a decoder has been trained to see at once, besides its memory."""
+    return max(config.data.seq_len, config.model.max_positions if config.model.pretrained else 0)
 
 
 def _listed(ids: Any) -> list[int]:

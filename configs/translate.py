@@ -65,6 +65,7 @@ def to_transformers(model: ModelConfig) -> dict[str, Any]:
             continue
         if not misfits[family.title]:
             return settings
+    misfits = misfits or {"Mistral": [f"model.head_size={model.head_size}"]}
     nearest = min(misfits, key=lambda title: len(misfits[title]))
     raise UserError(
         f"no architecture of `transformers` that manyheads writes has {', '.join(misfits[nearest])} with this "

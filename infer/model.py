@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint.source import Source, open_source, prompt_prefix
+from ..checkpoint.source import Source, open_source, prompt_prefix, trained_context
 from ..checkpoint.trust import require_known_plugins
 from ..checkpoint.weights import load_weights
 from ..configs import Config, UserError
@@ -47,9 +47,7 @@ class Model:
 
     @property
     def context(self) -> int:
-        """The most tokens that a decoder has been trained to see at once, besides its memory."""
-        model = self.config.model
-        return max(self.config.data.seq_len, model.max_positions if model.pretrained else 0)
+        return trained_context(self.config)
 
     @property
     def longest(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from ..configs import Config, UserError
 from ..model import Network
@@ -29,5 +29,5 @@ def frozen_names(config: Config) -> set[str]:
 def _expanded(patterns: Sequence[str]) -> list[str]:
     try:
         return [each for pattern in patterns for each in braceexpand(pattern)]
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise UserError(f"train.freeze: {error}") from None

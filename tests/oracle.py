@@ -109,7 +109,8 @@ def assert_same_function(ours, theirs, family, inputs):
 
     logits, targets = theirs(inputs).logits, inputs.roll(-1, 1)
     targets[-1, 4:] = -100
-    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+    # In fp32, the rounding of torch's own cross-entropy would move GPT-2's gradients by more than is allowed here.
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1).double(), targets.flatten(), reduction="sum")
     ((ours(Batch(inputs, targets)) + loss) / targets.numel()).backward()
     own, table, errors = dict(ours.named_parameters()), parts(family, ours.config), {}
     for name, weight in theirs.named_parameters():

@@ -46,8 +46,9 @@ def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
     parent = before.run.branch_from
     if parent and config.run.branch_from and Path(parent).is_relative_to(config.run.branch_from):
         config = config.replace({"run.branch_from": parent})
-    if before.model.pretrained and hub.is_pin_of(before.model.pretrained, config.model.pretrained or "/"):
-        config = config.replace({"model.pretrained": before.model.pretrained})
+    pin, named = before.model.pretrained, config.model.pretrained
+    if pin and named and hub.is_pin_of(pin, named):
+        config = config.replace({"model.pretrained": pin})
 
     changes = {
         key: values

@@ -57,7 +57,7 @@ def test_a_trained_model_has_the_same_logits_and_ids_in_transformers(dataset, tm
 )
 def test_a_model_that_transformers_lacks_is_refused_by_its_option(preset, override, named):
     with pytest.raises(UserError, match=named):
-        to_transformers(load_config(preset, [override, "model.vocab_size=99"]).model)
+        to_transformers(load_config(preset, [override, "model.vocab_size=99", "model.max_positions=1024"]).model)
 
 
 def test_large_models_go_out_a_file_at_a_time(run, tmp_path, monkeypatch):
@@ -75,7 +75,7 @@ def test_nothing_is_overwritten_or_left_half_written(run, tmp_path):
         with pytest.raises(UserError, match="exists"):
             export(run, out)
     saved_model("llama", tmp_path / "huge", std=1e5)
-    with pytest.raises(UserError, match="not finite in float16"):
+    with pytest.raises(UserError, match=r"not finite in .*float16"):
         export(tmp_path / "huge", tmp_path / "out", "float16")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["huge", "notes"]
 

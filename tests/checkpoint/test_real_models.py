@@ -19,9 +19,13 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_logits_gradients_greedy_text_and_round_trip(name, tmp_path, record_property):
+    from transformers import PreTrainedTokenizerFast
+
     theirs, tokenizer, ours = their_model(name, dtype=torch.float32), their_tokenizer(name), load(name, device="cpu")
     prompt = "The capital of France is"
     assert ours.generate(prompt, 10, temperature=0) == their_greedy_text(theirs, tokenizer, prompt, 10)
+    # The class that SmolLM2 names ignores how its tokenizer.json splits digits. This one follows the file.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
     for text in *TEXTS[:-1], "<|endoftext|>It was":
         assert ours.start(ours.tokenizer.encode_prompt(text)) == tokenizer(text).input_ids
     inputs = tokenizer(["It was the best of times, it was the worst of"] * 2, return_tensors="pt").input_ids
@@ -38,7 +42,7 @@ def test_ten_adamw_steps_from_gpt2_follow_those_in_transformers(tmp_path, record
     prepare([tmp_path / "text.txt"], tmp_path / "data", tokenizer=GPT2, workers=1)
     keys = [f"model.pretrained={GPT2}", f"data.path={tmp_path / 'data'}", f"run.dir={tmp_path / 'run'}"]
     keys += ["data.seq_len=8", "train.batch=2", "train.steps=10", "train.precision=fp32", "optim.schedule=cosine"]
-    config = load_config("decoder", [*keys, "optim.lr=1e-4", "eval.tokens=8"])
+    config = load_config("decoder", [*keys, "optim.lr=1e-4", "optim.beta2=0.95", "eval.tokens=8"])
     train(config)
 
     theirs, losses, norms = their_model(GPT2), [], []
@@ -51,7 +55,7 @@ def test_ten_adamw_steps_from_gpt2_follow_those_in_transformers(tmp_path, record
     batches = Batches(open_corpus(config.data.sources), seq_len=8, batch=2, seed=0)
     for step, rate in enumerate(column(tmp_path / "run", "lr")):
         rows = batches.rows(step, range(2))
-        logits = theirs(torch.from_numpy(rows.inputs).long()).logits
+        logits = theirs(torch.from_numpy(rows.inputs).long()).logits.double()
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(rows.targets).long().flatten())
         loss.backward()
         # torch's own norm of a large tensor drifts on a CPU, as it sums in one run.
@@ -66,4 +70,4 @@ def test_ten_adamw_steps_from_gpt2_follow_those_in_transformers(tmp_path, record
     for name, expected in ("loss", losses), ("grad_norm", norms):
         found = column(tmp_path / "run", name)
         record_property(name, max(abs(a / b - 1) for a, b in zip(found, expected, strict=True)))
-        assert len(found) == 10 and found == pytest.approx(expected, rel=1e-3)
+        assert len(found) == 10 and found == pytest.approx(expected, rel=2e-4)

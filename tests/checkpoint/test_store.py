@@ -37,7 +37,7 @@ def test_the_clock_also_triggers_saves(dataset, tmp_path):
 def test_a_full_disk_stops_the_run_and_loses_only_the_steps_since_the_last_checkpoint(dataset, tmp_path, monkeypatch):
     write = save.save_file
 
-    def write_until_full(tensors, path):
+    def write_until_full(tensors, path, _metadata):
         write(tensors, path)
         if "step-00000004" in str(path) and "second" in path.name:
             os.truncate(path, 100)

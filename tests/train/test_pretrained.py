@@ -20,7 +20,7 @@ from manyheads.train import evaluate, preflight, train
 pytestmark = pytest.mark.slow
 
 SHORT = ["data.seq_len=15", "train.batch=7", "train.steps=4", "train.precision=fp32", "train.compile=false"]
-SHORT += ["optim.lr=0.01", "optim.clip=0.1"]
+SHORT += ["optim.lr=0.01", "optim.clip=0.1", "eval.tokens=100"]
 # The embedding, and with it the tied head; and the whole of the first of two stages.
 FIRST_HALF = "train.freeze=head.weight,blocks.0"
 SCATTERED = "train.freeze=*.bias,blocks.{0..1}.mixer.[qk],blocks.1.ffn_norm"
@@ -162,7 +162,7 @@ def test_a_run_resumes_after_its_source_is_gone(models, dataset, runs, tmp_path,
 
 
 def test_one_of_our_runs_gives_only_its_weights(runs, prose, tmp_path):
-    config = continued(runs / "decoder", prose, tmp_path / "run", *SHORT, "optim.lr=1e-12")
+    config = continued(runs / "decoder", prose, tmp_path / "run", *SHORT, "optim.lr=1e-12", "eval.tokens=null")
     for _ in range(2):
         result = train(config)
     assert column(tmp_path / "run", "step") == [1, 2, 3, 4]
@@ -202,7 +202,7 @@ def test_added_tokens_get_the_mean_of_their_old_spelling(models, tmp_path):
         evaluate(models / "gpt_neox", [f"data.path={tmp_path / 'data'}"])
 
     tables = "train.freeze=embedding,head.weight"
-    train(continued(models / "gpt_neox", tmp_path / "data", tmp_path / "run", *SHORT, tables, "eval.tokens=30"))
+    train(continued(models / "gpt_neox", tmp_path / "data", tmp_path / "run", *SHORT, tables))
     export(tmp_path / "run", tmp_path / "out")
     before, after = stored_tensors(models / "gpt_neox"), stored_tensors(tmp_path / "out")
     for name in "gpt_neox.embed_in.weight", "embed_out.weight":
