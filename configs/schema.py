@@ -165,11 +165,11 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Size = 2000
+    steps: Size = 4000
     """Length of the run in optimizer steps."""
     tokens: Size | None = None
     """Instead of `train.steps`, its length in tokens (`2e9` or `2B`), rounded up to a whole step."""
-    batch: Size = 32
+    batch: Size = 8
     """Sequences per optimizer step over the whole job."""
     label_smoothing: Fraction = 0
     """The share of each target that is spread evenly over the vocabulary. Evaluation does not smooth."""

@@ -31,12 +31,12 @@ class Map(NamedTuple):
 def attention_maps(model: Model, prompt: str, target: str | None = None) -> list[Map]:
     """An encoder-decoder reads `prompt` as its source, and `target`, by default its own translation."""
     network, tokenizer, end = model.network, model.tokenizer, model.tokenizer.eos_id
-    ids, source = [end, *tokenizer.encode(prompt)], []
+    ids, source = model.start(tokenizer.encode_prompt(prompt)), []
     most = min(MOST_TOKENS, model.longest)
     if network.config.encoder_blocks:
-        source = [*ids[1:], end]
+        source = [*tokenizer.encode(prompt), end]
         _check_length(source, most)
-        ids = [end, *(model.search([ids[1:]], most - 1)[0] if target is None else tokenizer.encode(target))]
+        ids = [end, *(model.search([source[:-1]], most - 1)[0] if target is None else tokenizer.encode(target))]
     elif target is not None:
         raise UserError("only an encoder-decoder takes a target; put all the text in the prompt")
     _check_length(ids, most)

@@ -82,8 +82,9 @@ class _ChunkedLoss(torch.autograd.Function):
             losses.append(loss)
             if train:
                 torch.mm(dlogits, weight_VD, out=dx)
-                part = dlogits.T @ x
-                dweight_VD = part.float() if dweight_VD is None else dweight_VD.add_(part)
+                if ctx.needs_input_grad[1]:
+                    part = dlogits.T @ x
+                    dweight_VD = part.float() if dweight_VD is None else dweight_VD.add_(part)
                 if dbias_V is not None:
                     dbias_V += dlogits.sum(0)
         ctx.save_for_backward(dx_ND, dweight_VD, dbias_V)
@@ -92,5 +93,5 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (scale,), (dx_ND, dweight_VD, dbias_V) = grad_outputs, ctx.saved_tensors
-        dbias_V = None if dbias_V is None else dbias_V * scale
-        return (dx_ND.float() * scale).to(dx_ND.dtype), dweight_VD.mul_(scale), dbias_V, None, None, None
+        dweight_VD, dbias_V = (None if d is None else d.mul_(scale) for d in (dweight_VD, dbias_V))
+        return (dx_ND.float() * scale).to(dx_ND.dtype), dweight_VD, dbias_V, None, None, None

@@ -5,24 +5,36 @@ from torch import Tensor
 
 from ..configs.arithmetic import MUON_BATCH
 
-_COEFFICIENTS = 3.4445, -4.7750, 2.0315
-_ITERATIONS = 5
+# Each iteration maps a singular value s to a s + b s^3 + c s^5.
+_PUBLISHED = [(3.4445, -4.7750, 2.0315)] * 5
+# In small models, whose batches are small too, five iterations are a sixth of a step. These three are minimax fits, as
+# in Amsel et al. (2025), which together map [0.01, 1] into [0.7, 1.3].
+_BRIEF = [(7.402, -20.2424, 14.2622), (3.805, -3.0716, 0.6512), (2.6706, -1.9213, 0.4202)]
+_BRIEF_UP_TO = 512
 _MOMENTUM_STEPS = 1000
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Push each matrix's singular values towards 1, in place, computing in `dtype`."""
-    a, b, c = _COEFFICIENTS
     wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
+    brief = wide.shape[1] <= _BRIEF_UP_TO
     for batch in wide.split(max(1, MUON_BATCH // wide[0].numel())):
-        norms = torch.linalg.vector_norm(batch, dim=(1, 2), keepdim=True, dtype=torch.float32)
         x = torch.empty(batch.shape, dtype=dtype, device=batch.device)
-        torch.div(batch, norms.clamp_min(1e-20), out=x)
-        for _ in range(_ITERATIONS):
+        torch.div(batch, _norms(batch), out=x)
+        for index, (a, b, c) in enumerate(_BRIEF if brief else _PUBLISHED):
             gram = x @ x.mT
+            if brief and not index:
+                # The Gram matrix bounds the largest singular value more tightly, which lifts the small ones.
+                bound = _norms(gram)
+                gram.div_(bound)
+                x.mul_(bound.rsqrt())
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         batch.copy_(x)
     return matrices
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float32).clamp_min(1e-20)
 
 
 def momentum_at(update: int, final: float) -> float:

@@ -3,4 +3,4 @@
 # As an architecture it is Qwen3.
 model: {layers: 4, width: 256}
 data: {seq_len: 256}
-train: {batch: 32, steps: 2000}
+train: {batch: 8, steps: 4000}

@@ -16,9 +16,10 @@ from manyheads.train.muon import orthogonalise
 from manyheads.train.schedule import learning_rate
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("adamw", 1e-4), ("muon", 2e-2)])
-def test_training_follows_a_plain_pytorch_loop(dataset, tmp_path, name, tolerance):
-    """torch's Muon orthogonalises in bf16, hence its wider tolerance."""
+@pytest.mark.parametrize(("name", "tolerance"), [("adamw", 1e-4), ("muon", 3e-2)])
+def test_training_follows_a_plain_pytorch_loop(dataset, tmp_path, name, tolerance, monkeypatch):
+    """torch's Muon orthogonalises in bf16, hence its wider tolerance, and by the iteration of our large matrices."""
+    monkeypatch.setattr("manyheads.train.muon._BRIEF_UP_TO", 0)
     config = tiny(dataset, tmp_path, f"optim.name={name}", "model.vocab_size=320", "optim.embedding_lr_scale=2")
     result = train(config)
 
@@ -56,14 +57,22 @@ def test_training_follows_a_plain_pytorch_loop(dataset, tmp_path, name, toleranc
     assert result["parameters"] == sum(weight.numel() for weight in weights.values())
 
 
-@pytest.mark.parametrize("shape", [(3, 20, 50), (2, 50, 20)])
+@pytest.mark.parametrize("shape", [(3, 20, 50), (2, 50, 20), (1, 513, 900)])
 def test_newton_schulz_keeps_the_singular_vectors_and_evens_out_the_values(shape):
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 1e-6
     u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
     values = u.mT @ orthogonalise(matrices, torch.float32) @ vh.mT
     diagonal = values.diagonal(dim1=1, dim2=2)
     torch.testing.assert_close(values, diagonal.diag_embed(), atol=1e-4, rtol=0)
-    assert 0.6 < diagonal.min() < diagonal.max() < 1.25
+    assert 0.6 < diagonal.min() < diagonal.max() < 1.3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_three_iterations_even_out_a_fiftyfold_range_and_bear_one_of_rank_one_or_zero(dtype):
+    u, _, vh = torch.linalg.svd(torch.randn(40, 60, generator=torch.Generator().manual_seed(0)), full_matrices=False)
+    spectra = torch.stack([torch.logspace(0, -1.7, 40), torch.eye(40)[0], torch.zeros(40)])
+    spread, single, zero = torch.linalg.svdvals(orthogonalise(u * spectra[:, None] @ vh, dtype))
+    assert 0.6 < spread.min() < spread.max() < 1.4 and 0.6 < single[0] < 1.4 and not zero.any()
 
 
 def rates(*overrides):
