@@ -3,8 +3,9 @@
 #
 #   benchmarks/gpu.sh all | STAGE...
 #
-# Stages: tests, layouts, speed, loss, profile, checkpoint. Logs go to $OUT (default build/gpu). The data are
+# Stages: tests, layouts, speed, loss, profile, xl, checkpoint, translation. Logs go to $OUT (default build/gpu). The data are
 # $DATASET, by default Python's standard library, which is too small for `loss` to mean much.
+# `translation` is not part of `all`, and needs $PAIRS.
 #
 # For a machine that has torch but no network, run the stage `wheels` on one with a network and copy .whl/
 # along with the source. The other stages then install from there, outside the machine's own environment.
@@ -21,7 +22,7 @@ wheels() {
   "$python" -m pip download -q --no-deps -c constraints.txt -d .whl --only-binary=:all: --python-version 3.12 \
     --platform manylinux_2_28_x86_64 --platform manylinux_2_24_x86_64 --platform manylinux2014_x86_64 \
     annotated-types backports.zstd braceexpand hjson megatron-core pydantic pydantic-core typing-extensions \
-    typing-inspection webdataset
+    typing-inspection webdataset sacrebleu portalocker colorama tabulate lxml
 }
 
 install() {
@@ -31,23 +32,41 @@ install() {
   export PYTHONPATH=$site
 }
 
-tests() { "$python" -m pytest --gpu -q tests/model tests/train tests/checkpoint tests/infer; }
+tests() {
+  # Without those that need the network or the harness.
+  "$python" -m pytest --gpu -q tests/model tests/train tests/checkpoint tests/infer \
+    --ignore tests/checkpoint/test_real_models.py --ignore tests/infer/test_harness.py
+}
 layouts() { "$python" -m pytest --gpu -q tests/parallel tests/cli tests/launch/test_local.py; }
 
-shape=(model.layers=12 model.width=768 model.heads=12 model.vocab_size=32768 data.seq_len=1024)
-speed() { "$python" benchmarks/training.py "$data" "${shape[@]}" --only speed --speed-batch 128 --micro-batches 32; }
-loss() {
-  "$python" benchmarks/training.py "$data" "${shape[@]}" --only loss --loss-batch 32 --rates 6e-4 1.2e-3 \
-    --plot "$out/loss.png"
+shape=(model.layers=12 model.width=768 model.heads=12 model.vocab_size=32768 data.seq_len=1024 train.batch=64)
+race() {
+  local peers=(Trainer loop)
+  "$python" -c 'import litgpt' 2>/dev/null && peers+=(litgpt)
+  "$python" benchmarks/training.py "$data" "${shape[@]}" --peers "${peers[@]}" --compile true --micro-batches 32 \
+    --speed-batch 64 --results "$out/training.jsonl" "$@"
 }
+speed() { race --minutes; }
+loss() { race --peers loop --minutes 4 --batches 64 --rates 1e-3 --shares 0.5 --plot "$out/loss.png"; }
 profile() {
-  local keys=("data.path=$data" train.compile=true)
-  "$python" benchmarks/step_profile.py gpt2 "${keys[@]}" model.vocab_size=50257
-  "$python" benchmarks/step_profile.py decoder-1b "${keys[@]}" model.vocab_size=32768 train.batch=128
+  local keys=("data.path=$data" train.compile=true train.stop_at=14 log.profile=11 log.seconds=1 eval.tokens=1024)
+  "$python" -m manyheads train gpt2 "${keys[@]}" model.vocab_size=50257 "run.dir=$(mktemp -d)"
+  "$python" -m manyheads train decoder-1b "${keys[@]}" model.layers=26 model.vocab_size=32768 train.batch=128 \
+    "run.dir=$(mktemp -d)"
+}
+xl() {
+  "$python" benchmarks/transformer_xl.py train train.micro_batch=22
+  "$python" benchmarks/transformer_xl.py evaluate
+}
+translation() {
+  local run
+  run=$(mktemp -d)
+  "$python" -m manyheads train transformer-small "data.path=${PAIRS:?name a dataset of pairs}" "run.dir=$run"
+  "$python" -m manyheads eval "$run"
 }
 checkpoint() { "$python" benchmarks/checkpoint.py "$data"; }
 
-[ "${1:-all}" = all ] && set -- tests layouts speed loss profile checkpoint
+[ "${1:-all}" = all ] && set -- tests layouts speed loss profile xl checkpoint
 [ "$1" = wheels ] && { wheels; exit; }
 install
 mkdir -p "$out"
