@@ -9,14 +9,18 @@ from .errors import UserError
 from .fields import user_path
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+){0,2}", re.ASCII)
+# The only names without an owner that the hub still knows and that we can use, as models or as tokenizers.
+_OWNERLESS = re.compile(r"(distil)?gpt2(-medium|-large|-xl)?|((distil|al)?bert|(xlm-)?roberta|t5)-.+")
+_OUR_FOLDERS = ("runs", "datasets")
 _COMMIT = re.compile(r"@[0-9a-f]{40}$")
 
 
 def is_name(model: str) -> bool:
-    """What lies here, or would lie in a folder here, is a path: a mistyped `runs/x` is not sent to the hub."""
-    path = user_path(model)
-    in_local_folder = len(path.parts) > 1 and path.parent.is_dir() and "@" not in model
-    return bool(_NAME.fullmatch(model)) and not path.exists() and not in_local_folder
+    """What lies here, or would lie in a folder here, is a path: a mistyped `x` or `runs/x` is not sent to the hub."""
+    if not _NAME.fullmatch(model) or (path := user_path(model)).exists():
+        return False
+    in_local_folder = path.parent.is_dir() or path.parent.name in _OUR_FOLDERS
+    return "@" in model or bool(_OWNERLESS.fullmatch(model)) or not in_local_folder
 
 
 def is_pinned(name: str) -> bool:

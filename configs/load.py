@@ -167,8 +167,11 @@ class _Layers:
         if chosen.issuperset(_RESOLVED):
             return
         replaced = {key for key in self._from_presets if key.startswith(("model.", "optim."))}
-        self._from_presets -= replaced
         taken = pretrained_values(model, user_path(self.values.get("run.dir", ""))) | {"optim.name": "adamw"}
+        for key in "model.memory", "model.position":
+            if str(taken.get(key)) != str(self.values.get(key)):
+                replaced |= self._from_presets.intersection(_LAPSES[key])
+        self._from_presets -= replaced
         self.values = {key: value for key, value in self.values.items() if key not in replaced}
         self.values |= {key: value for key, value in taken.items() if key not in chosen and value is not None}
         if taken.get("model.position") == "learned" and "data.seq_len" not in chosen:
@@ -188,6 +191,10 @@ class _Layers:
             raise UserError("\n".join(_explain(problem) for problem in error.errors())) from None
         if "model.kv_heads" in self._from_presets:
             config = config.replace({"model.kv_heads": math.gcd(config.model.kv_heads, config.model.heads)})
+        short_memory = config.eval.memory is None and 0 < config.model.memory < config.data.seq_len
+        if short_memory and "eval.same_length" in self._from_presets:
+            # Equal lengths would hide from a token much of the sequence that it saw in training.
+            config = config.replace({"eval.same_length": False})
         return self._dialled(config) if config.model.parameters else derive(config)
 
     def _dialled(self, config: Config) -> Config:

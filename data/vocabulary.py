@@ -69,12 +69,13 @@ def _find(name: str) -> Tokenizer:
         return tokenizer_from_files(read_tokenizer_files(path.parent) | {HUGGING_FACE_FILE: path.read_bytes()}, name)
     if path.is_file():
         return tokenizer_from_files({SENTENCEPIECE_FILE: path.read_bytes()}, name)
+    choices = "`bytes`, `words`, a file, a folder or a model's name"
     if path.suffix in (".model", ".json") or not hub.is_name(name):
-        raise UserError(f"--tokenizer {name} does not exist")
+        raise UserError(f"--tokenizer {name} does not exist; give {choices}")
     try:
         return load_tokenizer(hub.fetch(name, FILES))
     except UserError as error:
-        raise UserError(f"--tokenizer is `bytes`, `words`, a file, a folder or a model's name; {error}") from None
+        raise UserError(f"--tokenizer is {choices}; {error}") from None
 
 
 def learn_tokenizer(

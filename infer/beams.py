@@ -1,5 +1,7 @@
 """Beam search over a batch of N prompts with K beams each, with the length penalty of Wu et al. (2016)."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -8,9 +10,15 @@ from .decoding import Decoding
 
 @torch.inference_mode()
 def beam_search(
-    decoding: Decoding, prompts_NT: Tensor, limits: list[int], beams: int, alpha: float, end: int, vocab_size: int
+    decoding: Decoding,
+    prompts_NT: Tensor,
+    limits: list[int],
+    beams: int,
+    alpha: float,
+    ends: Collection[int],
+    vocab_size: int,
 ) -> list[list[int]]:
-    """Each prompt's best continuation, without its `end`. One that reaches its limit of tokens ends there.
+    """Each prompt's best continuation, without the id that `ends` it. One that reaches its limit of tokens ends there.
 
     A prompt leaves the batch once `beams` continuations have ended, or none that goes on can beat the best.
     """
@@ -20,21 +28,24 @@ def beam_search(
 
     logits = decoding.append(prompts_NT)
     device, active = logits.device, list(range(len(limits)))
+    # A tokenizer may have added tokens for which the model has no rows.
+    vocab_size, end_ids = min(vocab_size, logits.shape[1]), torch.tensor(list(ends), device=device)
     ended: list[list[tuple[float, list[int]]]] = [[] for _ in limits]
     scores_NK = torch.zeros(len(limits), 1, device=device)
     tokens_NKT = torch.zeros(len(limits), 1, 0, dtype=torch.long, device=device)
     while True:
         count, width, length = *scores_NK.shape, tokens_NKT.shape[2] + 1
         totals = scores_NK[..., None] + logits[:, :vocab_size].float().log_softmax(1).view(count, width, -1)
-        # A beam ends in at most one way, so twice as many candidates leave enough that go on.
-        scores_NC, places_NC = totals.flatten(1).topk(min(2 * beams, width * vocab_size))
+        # A beam ends in at most len(ends) ways, so this many candidates leave enough that go on.
+        scores_NC, places_NC = totals.flatten(1).topk(min((1 + len(ends)) * beams, width * vocab_size))
         parents_NC, last_NC = places_NC // vocab_size, places_NC % vocab_size
         prompt_N1 = torch.arange(count, device=device)[:, None]
         candidates_NCT = torch.cat([tokens_NKT[prompt_N1, parents_NC], last_NC[..., None]], 2)
 
-        ends_NC, at_limit_N1 = last_NC == end, torch.tensor([[length >= limits[n]] for n in active], device=device)
+        ends_NC = torch.isin(last_NC, end_ids)
+        at_limit_N1 = torch.tensor([[length >= limits[n]] for n in active], device=device)
         for row, rank in ((ends_NC | at_limit_N1) & scores_NC.isfinite())[:, :beams].nonzero().tolist():
-            tokens = [token for token in candidates_NCT[row, rank].tolist() if token != end]
+            tokens = [token for token in candidates_NCT[row, rank].tolist() if token not in ends]
             ended[active[row]].append((float(scores_NC[row, rank]) / penalty(length), tokens))
         going_on = scores_NC.masked_fill(ends_NC | at_limit_N1, -torch.inf)
         scores_NK, ranks_NK = going_on.topk(min(beams, going_on.shape[1]))

@@ -37,6 +37,10 @@ class Model:
     """Ids that end a generated text, besides the tokenizer's eos."""
 
     @cached_property
+    def _all_ends(self) -> set[int]:
+        return {self.tokenizer.eos_id, *self.ends}
+
+    @cached_property
     def prefix(self) -> list[int]:
         """What a decoder sees before every prompt."""
         return prompt_prefix(self.config, self.tokenizer)
@@ -89,7 +93,7 @@ class Model:
             yield decode(new if ids else []) if translates else decode(ids + new)[len(decode(ids)) :]
 
     def until_end(self, tokens: Iterator[int]) -> Iterator[int]:
-        return takewhile(lambda token: token != self.tokenizer.eos_id and token not in self.ends, tokens)
+        return takewhile(lambda token: token not in self._all_ends, tokens)
 
     def continue_ids(
         self, ids: list[int], sampling: Sampling, seed: int = 0, source: list[int] | None = None
@@ -113,7 +117,9 @@ class Model:
         translates, end = self.config.model.encoder_blocks > 0, self.tokenizer.eos_id
         budget = _SEARCH_TOKENS[next(self.network.parameters()).device.type] // beams
         found: list[list[int]] = [[] for _ in prompts]
-        waiting = sorted(range(len(prompts)), key=lambda n: -len(prompts[n])) if max_tokens != 0 else []
+        # An empty source has an empty translation.
+        wanted = [n for n, prompt in enumerate(prompts) if max_tokens != 0 and (prompt or not translates)]
+        waiting = sorted(wanted, key=lambda n: -len(prompts[n]))
         while waiting:
             longest = len(prompts[waiting[0]])
             # A decoder's prompts are not padded, so only equally long ones go together.
@@ -124,7 +130,7 @@ class Model:
             ]
             starts = torch.tensor([[end] if translates else self.start(prompts[n]) for n in chosen])
             decoding = self._decoding([[*prompts[n], end] for n in chosen] if translates else None)
-            results = beam_search(decoding, starts, limits, beams, alpha, end, self.tokenizer.vocab_size)
+            results = beam_search(decoding, starts, limits, beams, alpha, self._all_ends, self.tokenizer.vocab_size)
             for n, ids in zip(chosen, results, strict=True):
                 found[n] = ids
         return found

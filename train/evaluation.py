@@ -61,11 +61,11 @@ def score_model(source: Source, corpus: Corpus, config: Config) -> dict[str, Any
         result = score(make_passes(part, layout, mesh, config, dtype), task, corpus, config)
         if result and config.model.encoder_blocks and config.eval.beams:
             result |= bleu(load(source, trust_code=True, device=mesh.device), corpus, config, mesh)
-        if result and (overlong := mesh.on_first(lambda: report_overlong(config, corpus, ["valid"]))):
-            result["overlong"] = overlong
+        overlong = mesh.on_first(lambda: report_overlong(config, corpus, ["valid"]))
     if not result:
-        raise UserError(f"{', '.join(config.data.sources)} has no validation split; prepare it with --valid")
-    return result
+        problem = "pair that fits a row; raise data.seq_len" if overlong else "split; prepare it with --valid"
+        raise UserError(f"{', '.join(config.data.sources)} has no validation {problem}")
+    return result | ({"overlong": overlong} if overlong else {})
 
 
 @contextmanager

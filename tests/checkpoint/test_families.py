@@ -124,4 +124,4 @@ def test_generation_ends_at_any_of_the_models_ends(tmp_path):
     ids = theirs.generate(prompt, max_new_tokens=8, do_sample=False)[0, 2:].tolist()
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [256, ids[5]]}))
     text = bytes(ids[: ids.index(ids[5])]).decode(errors="replace")
-    assert load(tmp_path).generate("ab", 8, temperature=0) == text != ""
+    assert load(tmp_path).generate("ab", 8, temperature=0) == load(tmp_path).generate("ab", 8, beams=1) == text != ""

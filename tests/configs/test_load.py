@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT
 
-from manyheads.configs import UserError, config_from_dict, load_config, preset_names, to_yaml
+from manyheads.configs import UserError, config_from_dict, hub, load_config, preset_names, to_yaml
+from manyheads.configs.derive import for_evaluation
 from manyheads.configs.reference import reference
 
 
@@ -117,3 +118,26 @@ def test_a_written_config_reads_back_the_same(tmp_path_factory, text):
 
 def test_the_key_reference_is_in_step_with_the_schema():
     assert (ROOT / "docs" / "config-keys.md").read_text() == reference(), "run `make reference`"
+
+
+def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    assert not any(map(hub.is_name, ["nowhere", "runs/demo", "datasets/x", "mine/x", "mine", "./a/b", "a/b/c"]))
+    assert all(map(hub.is_name, ["owner/model", "gpt2", "bert-base-uncased", "mine/x@main", "other@main"]))
+
+
+def test_a_short_memory_does_not_cut_the_sequence_in_evaluation():
+    def window(*keys):
+        return for_evaluation(load_config("transformer-xl", ["data.seq_len=64", *keys])).model.window
+
+    assert (window(), window("model.memory=64"), window("model.memory=8")) == (2100, 64, None)
+    assert window("model.memory=8", "eval.same_length=true") == 8
+
+
+def test_a_pretrained_model_is_not_evaluated_with_the_memory_of_another(tmp_path):
+    (tmp_path / "hf").mkdir()
+    write(tmp_path / "hf", '{"model_type": "llama"}', "config.json")
+    assert for_evaluation(load_config("transformer-xl", {"model.pretrained": tmp_path / "hf"})).model.memory == 0
+    write(tmp_path, to_yaml(load_config("transformer-xl")), "config.yaml")
+    assert load_config("transformer-xl", {"model.pretrained": tmp_path}).eval.memory == 2100

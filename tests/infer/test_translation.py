@@ -11,7 +11,7 @@ from support import TRANSFORMER, checkpoints, manyheads, need_devices, read_tens
 
 from manyheads.checkpoint.average import average_checkpoints
 from manyheads.configs import UserError
-from manyheads.data import dump
+from manyheads.data import dump, prepare
 from manyheads.infer import load
 from manyheads.infer.beams import beam_search
 from manyheads.infer.decoding import Decoding
@@ -42,7 +42,7 @@ def log_probability(network, source, tokens):
 def test_enough_beams_find_the_best_of_all_sequences(preset, alpha):
     network, limits = random_network(preset=preset).eval(), [4, 2, 3]
     sources = [[1, 2, 3, 0], [7, 0], [9, 9, 0]] if preset == "transformer" else None
-    found = beam_search(Decoding(network, 99, sources), torch.zeros(3, 1, dtype=int), limits, 200, alpha, 0, 4)
+    found = beam_search(Decoding(network, 99, sources), torch.zeros(3, 1, dtype=int), limits, 200, alpha, [0], 4)
     for index, limit in enumerate(limits):
         bodies = (body for length in range(limit + 1) for body in itertools.product((1, 2, 3), repeat=length))
         sequences = [[*body, 0][:limit] for body in bodies]
@@ -75,6 +75,23 @@ def test_pairs_that_fit_no_row_are_counted_and_still_translated(run, pairs, capl
     long = sum(len(record["target"]) >= 9 for record in records)
     assert (result["overlong"], result["bleu"]) == (long, evaluate(run)["bleu"])
     assert f"{long} of {len(records)} valid pairs are longer than" in caplog.text
+
+
+def test_sources_past_the_learned_positions_are_counted_and_a_split_of_only_long_pairs_is_named(pairs, tmp_path):
+    train(tiny(pairs, tmp_path, "transformer", "model.position=learned", "data.seq_len=5", "train.steps=1"))
+    result = evaluate(tmp_path)
+    assert result["pairs"] == 23 > result["overlong"] > 0
+    (tmp_path / "long.jsonl").write_text('{"source": "abcde", "target": "E D C B A."}')
+    prepare([], tmp_path / "long", valid=[tmp_path / "long.jsonl"], tokenizer="bytes", workers=1)
+    with pytest.raises(UserError, match="no validation pair that fits a row"):
+        evaluate(tmp_path, {"data.path": tmp_path / "long"})
+
+
+def test_a_search_leaves_out_tokens_for_which_the_model_has_no_rows():
+    network, starts = random_network().eval(), torch.zeros(1, 1, dtype=int)
+    sizes = network.config.vocab_size, 10**4
+    exact, larger = (beam_search(Decoding(network, 99), starts, [5], 3, 0.6, [0], size) for size in sizes)
+    assert exact == larger
 
 
 def test_a_model_and_data_of_different_kinds_are_refused(pairs, dataset, tmp_path):
