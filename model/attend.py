@@ -57,14 +57,16 @@ def _by_flex(q_BHTE: Tensor, k_BGSE: Tensor, v_BGSE: Tensor, context: Context, s
 def by_fused_kernel(
     q_BHTE: Tensor, k_BGSE: Tensor, v_BGSE: Tensor, context: Context, bias: Bias, dropout: float = 0
 ) -> Tensor:
-    (_, heads, length, _), (_, groups, keys, _) = q_BHTE.shape, k_BGSE.shape
+    (_, heads, length, size), (_, groups, keys, _) = q_BHTE.shape, k_BGSE.shape
     mask, causal = context.mask, context.causal and length > 1
     if (added_GBRTS := _scores_of_distances(bias, groups, slice(0, length), keys)) is not None:
         added = added_GBRTS.transpose(0, 1).flatten(1, 2).to(q_BHTE.dtype)
         mask = torch.where(_earlier(length, keys, added.device) if mask is None else mask, added, -torch.inf)
-    return F.scaled_dot_product_attention(
-        q_BHTE, k_BGSE, v_BGSE, mask, dropout, causal and mask is None, enable_gqa=heads != groups
-    )
+    # A GPU's kernels that take a mask need heads of a multiple of 8.
+    q, k, v = (F.pad(x, (0, -size % 8)) if size % 8 else x for x in (q_BHTE, k_BGSE, v_BGSE))
+    causal, grouped = causal and mask is None, heads != groups
+    y_BHTE = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=size**-0.5, enable_gqa=grouped)
+    return y_BHTE[..., :size] if size % 8 else y_BHTE
 
 
 def by_products(

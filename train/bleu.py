@@ -5,6 +5,7 @@ from typing import Any
 
 from ..configs import Config
 from ..data import Corpus
+from ..data.tokenizer import Words
 from ..infer import Model
 from ..parallel.mesh import Mesh
 
@@ -26,6 +27,10 @@ def bleu(model: Model, corpus: Corpus, config: Config, mesh: Mesh) -> dict[str, 
     found = model.search(sources, None, config.eval.beams, config.eval.length_penalty)
     texts = mesh.gather([(decode(ids), decode(pair["target"])) for ids, pair in zip(found, own, strict=True)])
     translations, references = zip(*(pair for share in texts for pair in share), strict=True)
+    if isinstance(model.tokenizer, Words):
+        # Two unknown words are not a match.
+        references = [text.replace(Words.UNKNOWN, "UNKNOWNREFERENCE") for text in references]
+        translations = [text.replace(Words.UNKNOWN, "UNKNOWNTRANSLATION") for text in translations]
     metric = BLEU()
     score = metric.corpus_score(translations, [references]).score
     return {"bleu": score, "bleu_signature": str(metric.get_signature()), "pairs": len(pairs)}

@@ -38,7 +38,8 @@ def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
     if config.train.steps > before.train.steps:
         free |= {"train.steps", "optim.decay_steps"}
     # A run keeps the warm-up that it began with, and a branch what it took over from its parent.
-    if config.optim.warmup_steps == default_warmup(config) and before.optim.warmup_steps <= config.optim.warmup_steps:
+    grew = config.train.steps > before.train.steps or before.optim.warmup_steps <= config.optim.warmup_steps
+    if grew and config.optim.warmup_steps == default_warmup(config):
         config = config.replace({"optim.warmup_steps": before.optim.warmup_steps})
     if before.run.branch_from:
         config = _inherit(config, before)

@@ -60,7 +60,9 @@ def score_model(source: Source, corpus: Corpus, config: Config) -> dict[str, Any
         task = NextTokenTask(config, corpus.eos_id, mesh.device)
         result = score(make_passes(part, layout, mesh, config, dtype), task, corpus, config)
         if result and config.model.encoder_blocks and config.eval.beams:
-            result |= bleu(load(source, trust_code=True, device=mesh.device), corpus, config, mesh)
+            model = load(source, trust_code=True, device=mesh.device)
+            model.network.config = config.model
+            result |= bleu(model, corpus, config, mesh)
         overlong = mesh.on_first(lambda: report_overlong(config, corpus, ["valid"]))
     if not result:
         problem = "pair that fits a row; raise data.seq_len" if overlong else "split; prepare it with --valid"

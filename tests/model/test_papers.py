@@ -194,7 +194,7 @@ def test_runs_of_products_and_the_fused_kernel_agree_on_relative_scores(length, 
     memory = Memory(config, [], 2, torch.float32, torch.device("cpu"))
     memory.advance(60)
     context = make_context(config, Batch(torch.zeros(2, length)), memory=memory)
-    shapes = [(2, 4, length, E)] * 2 + [(2, groups, 90 + length, E)] * 2 + [(groups, 91 + length, E)]
+    shapes = [(2, 4, length, 5)] * 2 + [(2, groups, 90 + length, 5)] * 2 + [(groups, 91 + length, 5)]
     q, other, k, v, r = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     results = [kernel(q, k, v, context, Bias(relative=(other, r))) for kernel in (by_products, by_fused_kernel)]
     torch.testing.assert_close(*([y, *torch.autograd.grad(y.sin().sum(), inputs)] for y in results), rtol=0, atol=1e-4)
