@@ -16,19 +16,21 @@ _MOMENTUM_STEPS = 1000
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Push each matrix's singular values towards 1, in place, computing in `dtype`."""
-    wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
-    brief = wide.shape[1] <= _BRIEF_UP_TO
-    for batch in wide.split(max(1, MUON_BATCH // wide[0].numel())):
-        x = torch.empty(batch.shape, dtype=dtype, device=batch.device)
-        torch.div(batch, _norms(batch), out=x)
+    wide, brief = matrices.shape[1] <= matrices.shape[2], min(matrices.shape[1:]) <= _BRIEF_UP_TO
+    for batch in matrices.split(max(1, MUON_BATCH // matrices[0].numel())):
+        norms = _norms(batch)
+        # fp16 has too little range to take it before it is normalised.
+        x = batch.mul_(norms.reciprocal().to(batch.dtype)).to(dtype)
         for index, (a, b, c) in enumerate(_BRIEF if brief else _PUBLISHED):
-            gram = x @ x.mT
+            gram, scale = x @ x.mT if wide else x.mT @ x, None
             if brief and not index:
                 # The Gram matrix bounds the largest singular value more tightly, which lifts the small ones.
-                bound = _norms(gram)
-                gram.div_(bound)
-                x.mul_(bound.rsqrt())
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+                bound = _norms(gram).clamp_min(1e-3)
+                gram, scale = gram.mul_(bound.reciprocal().to(dtype)), bound.rsqrt().to(dtype)
+            factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            factor.diagonal(dim1=1, dim2=2).add_(a)
+            factor = factor if scale is None else factor.mul_(scale)
+            x = factor @ x if wide else x @ factor
         batch.copy_(x)
     return matrices
 
