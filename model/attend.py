@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .context import Context
+from .dropout import dropout as drop
 
 # Up to this length, plain bf16 matrix products beat a CPU's fused attention two to five times over. Past it,
 # the scores that they keep take too much memory.
@@ -58,10 +59,10 @@ def by_fused_kernel(
     q_BHTE: Tensor, k_BGSE: Tensor, v_BGSE: Tensor, context: Context, bias: Bias, dropout: float = 0
 ) -> Tensor:
     (_, heads, length, size), (_, groups, keys, _) = q_BHTE.shape, k_BGSE.shape
-    mask, causal = context.mask, context.causal and length > 1
+    mask, causal = None if context.mask is None else context.mask.to(q_BHTE.dtype), context.causal and length > 1
     if (added_GBRTS := _scores_of_distances(bias, groups, slice(0, length), keys)) is not None:
         added = added_GBRTS.transpose(0, 1).flatten(1, 2).to(q_BHTE.dtype)
-        mask = torch.where(_earlier(length, keys, added.device) if mask is None else mask, added, -torch.inf)
+        mask = added + (_causal_mask(length, keys, added) if mask is None else mask)
     # A GPU's kernels that take a mask need heads of a multiple of 8.
     q, k, v = (F.pad(x, (0, -size % 8)) if size % 8 else x for x in (q_BHTE, k_BGSE, v_BGSE))
     causal, grouped = causal and mask is None, heads != groups
@@ -99,10 +100,10 @@ def by_products(
         if (added_GBRTS := _scores_of_distances(bias, groups, queries, s)) is not None:
             scores_GBRTS = scores_GBRTS + added_GBRTS
         if context.mask is not None:
-            scores_GBRTS = torch.where(context.mask[..., queries, seen], scores_GBRTS, -torch.inf)
+            scores_GBRTS = scores_GBRTS + context.mask[..., queries, seen]
         elif context.causal:
-            scores_GBRTS = torch.where(_earlier(t, s, q.device), scores_GBRTS, -torch.inf)
-        weights_GBRTS = F.dropout(scores_GBRTS.softmax(-1), dropout).to(q.dtype)
+            scores_GBRTS = scores_GBRTS + _causal_mask(t, s, q)
+        weights_GBRTS = drop(scores_GBRTS.softmax(-1), dropout).to(q.dtype)
         if record:
             record(weights_GBRTS.transpose(0, 1).flatten(1, 2))
         y_GBRTE = (weights_GBRTS.flatten(2, 3) @ v_GBSE[:, :, seen]).unflatten(2, (-1, t))
@@ -115,8 +116,8 @@ def _by_group(q_BHTE: Tensor, groups: int) -> Tensor:
     return q_BHTE.unflatten(1, (groups, -1)).transpose(0, 1)
 
 
-def _earlier(queries: int, keys: int, device: torch.device) -> Tensor:
-    return torch.arange(keys, device=device) <= torch.arange(keys - queries, keys, device=device)[:, None]
+def _causal_mask(queries: int, keys: int, like: Tensor) -> Tensor:
+    return like.new_full((queries, keys), -torch.inf).triu(keys - queries + 1)
 
 
 def _scores_of_distances(bias: Bias, groups: int, queries: slice, keys: int) -> Tensor | None:

@@ -31,7 +31,8 @@ class Context(NamedTuple):
     batch: Batch
     positions_T: Tensor
     mask: Any
-    """None where `causal` says it all, else a FlexAttention block mask or booleans (B, 1, T, S)."""
+    """None where `causal` says it all, else a FlexAttention block mask or (B, 1, T, S) to add to the scores:
+    0 where a query sees a key, and else minus infinity."""
     causal: bool = True
     window: int | None = None
     rotation: tuple[Tensor, Tensor] | None = None
@@ -119,4 +120,5 @@ def _mask(visible: Visible, rows: int | None, queries: int, keys: int, device: t
 
         return torch.compile(create_block_mask)(visible, rows, None, queries, keys, device=device)
     row, query, key = (torch.arange(size, dtype=torch.int32, device=device) for size in (rows or 1, queries, keys))
-    return visible(row.view(-1, 1, 1, 1), row, query.view(1, 1, -1, 1), key)
+    seen = visible(row.view(-1, 1, 1, 1), row, query.view(1, 1, -1, 1), key)
+    return torch.full_like(seen, -torch.inf, dtype=torch.bfloat16).masked_fill_(seen, 0)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..configs import ModelConfig
 from .context import Context
+from .dropout import Dropout
 
 
 def _relu(x: Tensor) -> Tensor:
@@ -29,7 +30,7 @@ class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig, layer: int = 0) -> None:
         super().__init__()
         self.activation, bias = _ACTIVATIONS[config.ffn], config.has_bias("ffn")
-        self.dropout = nn.Dropout(config.ffn_dropout)
+        self.dropout = Dropout(config.ffn_dropout)
         self.gate = nn.Linear(config.width, config.ffn_width, bias) if config.ffn == "swiglu" else None
         self.up = nn.Linear(config.width, config.ffn_width, bias)
         self.down = nn.Linear(config.ffn_width, config.width, bias)

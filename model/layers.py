@@ -12,6 +12,7 @@ from . import loss
 from .adaptive import AdaptiveEmbedding, AdaptiveSoftmax
 from .attention import Attention
 from .context import Context
+from .dropout import Dropout
 from .feed_forward import FeedForward
 from .plugins import build_plugin
 from .positions import restarting_positions, sinusoids
@@ -44,7 +45,7 @@ class Embedding(nn.Module):
         self.tokens = AdaptiveEmbedding(config) if config.clusters else _table(config.vocab_size, config.width)
         self.positions = _table(config.max_positions, config.width) if config.position == "learned" else None
         self.sinusoidal, self.scaled = config.position == "sinusoidal", has_scaled_embeddings(config)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, _: None, context: Context) -> State:
         # A cache has all that the decoder needs of the source.
@@ -73,7 +74,7 @@ class Block(nn.Module):
             self.cross_norm, self.cross = _norm(config), Attention(config, layer)
         self.ffn_norm, self.ffn = _norm(config), build_branch(config, "ffn", layer)
         self.final_norm = _final_norm(config) if layer == config.encoder_blocks - 1 else nn.Identity()
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, state: State, context: Context) -> State:
         if self.encodes:

@@ -117,7 +117,7 @@ def recompute_blocks(network: Network, mode: str) -> None:
 def compile_layers(network: Network) -> None:
     """Blocks of a kind share one compiled graph. ZeRO's hooks on a block stay outside it."""
     network.compiled = True
-    # The random numbers that the compiler generates for a CPU take four times as long as torch's own.
+    # With torch's own random numbers, dropout on a CPU has the same masks whether or not it is compiled.
     options: dict[str, Any] = {"fallback_random": next(network.parameters()).is_cpu}
     for layer in network.layers.values():
         if isinstance(layer, Block):

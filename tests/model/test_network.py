@@ -11,6 +11,7 @@ from manyheads.configs import UserError, load_config
 from manyheads.model import Batch, Cache, loss
 from manyheads.model.attend import Bias, attend
 from manyheads.model.context import make_context
+from manyheads.model.dropout import dropout
 from manyheads.model.init import initialise
 from manyheads.model.positions import alibi_slopes
 from manyheads.parallel.part import build_part, compile_layers
@@ -127,6 +128,17 @@ def test_the_loss_never_holds_all_logits(monkeypatch):
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(*(torch.autograd.grad(value / 7, (x, weight)) for value in (ours, expected)))
     assert max(sizes) <= 300 + 64
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.1, 0.5, 0.9])
+def test_dropout_keeps_the_mean_and_its_masks_are_independent(rate):
+    torch.manual_seed(0)
+    first, second = (dropout(torch.ones(1024, 512), rate) for _ in range(2))
+    assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+    z, other = (((mask == 0).float() - rate) / (rate * (1 - rate)) ** 0.5 for mask in (first, second))
+    shifted = [z.flatten().roll(lag).view_as(z) for lag in (1, 2, 3, 16, 512, 2**16)]
+    assert max(abs(float((z * partner).mean())) for partner in (1, other, *shifted)) < 0.006
+    assert [float(z.sum(0).var()), float(z.sum(1).var())] == pytest.approx([1024, 512], rel=0.2)
 
 
 def initial(name="blocks.0.ffn.up.weight", seed=0, corner=(0, 0), shape=(300, 400)):
