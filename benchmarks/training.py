@@ -35,7 +35,7 @@ class Result(NamedTuple):
     step_tokens: int
     parameters: int
     tokens_per_s: float
-    """By the median step after the third."""
+    """By the median step of the later half, when the compiler's helpers have gone quiet."""
     until_first_step: float
     """Seconds from the command to the end of the first step, and so with any compiling."""
     memory_gib: float
@@ -73,7 +73,7 @@ class Bench:
                 end["valid_loss"],
                 rows[0]["tokens"],
                 end["parameters"],
-                rows[0]["tokens"] / statistics.median(row["seconds"] for row in rows[3:]),
+                rows[0]["tokens"] / statistics.median(row["seconds"] for row in rows[len(rows) // 2 :]),
                 metrics.stat().st_mtime - started - later,
                 rows[-1].get("memory_gib", usage.ru_maxrss / 2**20),
             )
@@ -94,11 +94,19 @@ class Bench:
         return max(((self.run(who, preset, keys + brief), keys) for keys in choices), key=lambda x: x[0].tokens_per_s)
 
     def speed(self) -> None:
+        everyone = "manyheads", *self.options.peers
+        best = {who: self.fastest(who, "llama", self.options.speed_batch)[1] for who in everyone}
+        # In turns, since a machine's speed drifts, and now with warm caches.
+        turns = [
+            {
+                who: self.run(who, "llama", [*keys, f"train.steps={self.options.speed_steps + turn}", *BRIEF])
+                for who, keys in best.items()
+            }
+            for turn in range(1, 1 + self.options.turns)
+        ]
         results = {}
-        for who in "manyheads", *self.options.peers:
-            _, keys = self.fastest(who, "llama", self.options.speed_batch)
-            # Once more, so that the compiler's caches are warm.
-            results[who] = self.run(who, "llama", [*keys, f"train.steps={2 * self.options.speed_steps}", *BRIEF])
+        for who, keys in best.items():
+            results[who] = sorted((turn[who] for turn in turns), key=lambda run: run.tokens_per_s)[len(turns) // 2]
             print(
                 f"{who:9} {results[who].tokens_per_s:9,.0f} tokens/s, {results[who].memory_gib:.2f} GiB, first step "
                 f"after {results[who].until_first_step:.1f} s, {results[who].parameters:,} parameters: {' '.join(keys)}"
@@ -166,7 +174,8 @@ if __name__ == "__main__":
     parser.add_argument("--compile", nargs="+", default=["true", "false"], help="to try for the peers")
     parser.add_argument("--shares", type=float, nargs="+", default=[0.2, 0.25, 0.33, 0.5, 1], help="of that time")
     parser.add_argument("--speed-batch", type=int, default=16)
-    parser.add_argument("--speed-steps", type=int, default=20)
+    parser.add_argument("--speed-steps", type=int, default=30)
+    parser.add_argument("--turns", type=int, default=3, help="of the speeds, whose median counts")
     parser.add_argument("--threads", type=int, help="of the runs for loss")
     parser.add_argument("--results", type=Path, default=Path("build/training.jsonl"), help="delete it to start anew")
     parser.add_argument("--plot", type=Path)
