@@ -35,7 +35,7 @@ class Result(NamedTuple):
     step_tokens: int
     parameters: int
     tokens_per_s: float
-    """By the median step of the later half, when the compiler's helpers have gone quiet."""
+    """By the median step of the later half, when the compiler's processes have gone quiet."""
     until_first_step: float
     """Seconds from the command to the end of the first step, and so with any compiling."""
     memory_gib: float

@@ -153,4 +153,6 @@ def test_the_commands_average_translate_line_by_line_and_draw(run, tmp_path):
 @pytest.mark.slow
 def test_the_scores_do_not_depend_on_the_ranks(run):
     need_devices(2)
-    assert evaluate_on_ranks(run, [], 2) == pytest.approx(evaluate(run), rel=1e-5)
+    shared, alone = evaluate_on_ranks(run, [], 2), evaluate(run)
+    assert shared.pop("bleu_signature") == alone.pop("bleu_signature")
+    assert shared == pytest.approx(alone, rel=1e-5)
