@@ -15,6 +15,7 @@ OLMO2 = "model.qk_norm=wide model.norm_place=output"
 PRE_NORM = "model.norm_place=pre optim.name=muon"
 # At a high rate, training itself soon amplifies a rounding error past any tolerance.
 BF16 = "train.precision=bf16 optim.lr=0.002"
+DEEP = "model.layers=7 optim.lr=0.003"
 
 
 def each(ranks, layout, *choices, model=""):
@@ -55,8 +56,8 @@ CASES = [
     *each(2, "parallel.pipeline=2 train.micro_batch=1 parallel.schedule=interleaved", OPTIMIZERS, TYING),
     *each(2, "parallel.pipeline=2 train.recompute=full", model="data.mask_documents=true"),
     *each(2, "parallel.pipeline=2 parallel.offload=true", TYING),
-    *each(3, "parallel.pipeline=3 train.micro_batch=2", OPTIMIZERS, TYING, model="model.layers=7"),
-    *each(3, "parallel.pipeline=3 parallel.schedule=interleaved", model="model.layers=7 model.tie_embeddings=true"),
+    *each(3, "parallel.pipeline=3 train.micro_batch=2", OPTIMIZERS, TYING, model=DEEP),
+    *each(3, "parallel.pipeline=3 parallel.schedule=interleaved", model=f"{DEEP} model.tie_embeddings=true"),
     *each(8, "parallel.tensor=2 parallel.pipeline=2 train.micro_batch=2", OPTIMIZERS, TYING),
     *each(8, "parallel.tensor=2 parallel.pipeline=2 parallel.offload=true train.recompute=selective", [BF16]),
     *each(8, "parallel.tensor=2 parallel.pipeline=2 train.micro_batch=2", TYING, model=BF16),
