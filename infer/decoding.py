@@ -14,7 +14,7 @@ class Decoding:
 
     def __init__(self, network: Network, context: int | None, sources: list[list[int]] | None = None) -> None:
         self._network, self._context, self._cache = network, context, Cache()
-        self._device = device = next(network.parameters()).device
+        self._device = device = network.device
         self._cached = self.can_cache(network)
         self._tokens_BT: Tensor | None = None
         self._sources: tuple[Tensor, ...] = ()

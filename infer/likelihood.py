@@ -37,7 +37,7 @@ def log_likelihoods(model: Model, pairs: Sequence[Pair], longest: int) -> list[t
         elif targets:
             rows.append(_Row(tuple(context[-(longest + 1 - len(targets)) :]), targets, (), number))
     rows.sort(key=lambda row: (-len(row.context), -len(row.source), row.context))
-    for batch in _batches(rows, _BATCH_TOKENS[next(model.network.parameters()).device.type]):
+    for batch in _batches(rows, _BATCH_TOKENS[model.network.device.type]):
         for row, result in zip(batch, _score(model.network, batch), strict=True):
             results[row.number] = result
     return results
@@ -62,7 +62,7 @@ def _batches(rows: list[_Row], tokens: int) -> Iterator[list[_Row]]:
 
 @torch.inference_mode()
 def _score(network: Network, rows: list[_Row]) -> list[tuple[float, bool]]:
-    device, layers = next(network.parameters()).device, range(network.config.blocks + 1)
+    device, layers = network.device, range(network.config.blocks + 1)
 
     def padded(sequences: Sequence[Sequence[int]]) -> Tensor:
         return nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), batch_first=True).to(device)

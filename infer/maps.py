@@ -41,7 +41,7 @@ def attention_maps(model: Model, prompt: str, target: str | None = None) -> list
         raise UserError("only an encoder-decoder takes a target; put all the text in the prompt")
     _check_length(ids, most)
 
-    device, found = next(network.parameters()).device, dict[nn.Module, Tensor]()
+    device, found = network.device, dict[nn.Module, Tensor]()
     sources_BS = torch.tensor([source], device=device) if source else None
     network(Batch(torch.tensor([ids], device=device), sources_BS=sources_BS), maps=found)
     if not found:

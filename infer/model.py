@@ -115,7 +115,7 @@ class Model:
         beams = beams or self.config.eval.beams or 1
         alpha = self.config.eval.length_penalty if length_penalty is None else length_penalty
         translates, end = self.config.model.encoder_blocks > 0, self.tokenizer.eos_id
-        budget = _SEARCH_TOKENS[next(self.network.parameters()).device.type] // beams
+        budget = _SEARCH_TOKENS[self.network.device.type] // beams
         found: list[list[int]] = [[] for _ in prompts]
         # An empty source has an empty translation.
         wanted = [n for n, prompt in enumerate(prompts) if max_tokens != 0 and (prompt or not translates)]
@@ -145,7 +145,7 @@ class Model:
     @torch.inference_mode()
     def logits(self, ids: list[int], cache: Cache | None = None) -> Tensor:
         """The next token's logits after each of these, which follow those already in the `cache`."""
-        inputs_BT = torch.tensor([ids], device=next(self.network.parameters()).device)
+        inputs_BT = torch.tensor([ids], device=self.network.device)
         return self.network(Batch(inputs_BT), cache=cache)[0]
 
 

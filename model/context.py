@@ -59,8 +59,11 @@ def make_context(
     context = _self_attention(config, batch, True, cache, memory, flex)._replace(maps=maps)
     if batch.sources_BS is None:
         return context
-    sources = Batch(batch.sources_BS, None, batch.source_segments_BS)
-    encoder = _self_attention(config, sources, False, None, None, flex)._replace(maps=maps)
+    encoder = None
+    # After the first pass, a cache has all that the decoder needs of the source.
+    if not (cache and cache.length):
+        sources = Batch(batch.sources_BS, None, batch.source_segments_BS)
+        encoder = _self_attention(config, sources, False, None, None, flex)._replace(maps=maps)
     cross = Context(batch, context.positions_T, _cross_mask(batch, flex), False, cache=cache, maps=maps)
     return context._replace(encoder=encoder, cross=cross._replace(encoder=encoder))
 

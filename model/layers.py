@@ -48,9 +48,7 @@ class Embedding(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def forward(self, _: None, context: Context) -> State:
-        # A cache has all that the decoder needs of the source.
-        encoder = None if context.cache and context.cache.length else context.encoder
-        return State(self._embed(context), self._embed(encoder) if encoder else None)
+        return State(self._embed(context), self._embed(context.encoder) if context.encoder else None)
 
     def _embed(self, context: Context) -> Tensor:
         x_BTD, segments_BT = self.tokens(context.batch.inputs_BT), context.batch.segments_BT

@@ -40,6 +40,10 @@ class Network(nn.Module):
         for name in ("content_bias", "position_bias") if config.position == "xl" else ():
             self.shared |= {f"blocks.{i}.mixer.{name}": f"blocks.0.mixer.{name}" for i in range(1, config.layers)}
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def layer_name(self, index: int) -> str:
         if not 0 < index <= self.config.blocks:
             return "head" if index else "embedding"
