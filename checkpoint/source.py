@@ -184,7 +184,11 @@ def open_source(model: str | Path) -> Source:
 
 
 def prompt_prefix(config: Config, tokenizer: Tokenizer) -> list[int]:
-    return [tokenizer.eos_id] if config.model.prompt_prefix == "eos" else tokenizer.prefix
+    """What comes before a text. An encoder needs some token there, to stand for the whole."""
+    model = config.model
+    if model.prompt_prefix == "eos":
+        return [] if model.translates else [tokenizer.eos_id]
+    return tokenizer.prefix or [tokenizer.eos_id] * (not model.causal)
 
 
 def trained_context(config: Config) -> int:

@@ -2,7 +2,8 @@
 
 from .errors import Diverged, Failure, Interrupted, UserError
 from .load import Overrides, config_from_dict, load_config, preset_names, to_yaml
-from .schema import Config, ModelConfig, OptimConfig
+from .model import ModelConfig
+from .schema import Config, OptimConfig
 
 __all__ = [
     "Config",

@@ -7,7 +7,8 @@ A plugged-in mixer or feed-forward is counted as the built-in one.
 import math
 from typing import NamedTuple
 
-from .schema import Config, ModelConfig
+from .model import GATED, ModelConfig
+from .schema import Config
 
 # Each rank's slice of the vocabulary is padded to a multiple of this, which matrix kernels need to be fast.
 VOCAB_MULTIPLE = 64
@@ -31,61 +32,141 @@ def slice_size(size: int, parts: int, multiple: int = 1) -> int:
 
 def layer_weights(model: ModelConfig, layer: int, tensor: int = 1, padded: bool = True) -> Weights:
     """What one of `tensor` ranks optimises of a layer. A shared weight belongs to the first layer that has it."""
-    width = model.width
-    norm = width * (2 if model.norm == "layer" else 1)
-    final_norm = norm * (model.norm_place != "post")
-    # Adaptive tables and their projections are not split.
-    tables = sum(len(ids) * size + (width * size) * (model.adaptive_shrink > 1) for ids, size in model.clusters)
-    table = tables or width * slice_size(model.vocab_size, tensor, VOCAB_MULTIPLE if padded else 1)
-    if layer == 0:
-        return Weights(0, table + (model.max_positions * width if model.position == "learned" else 0))
-    if layer > model.blocks:
-        own = 0 if model.tie_embeddings else table
-        if model.clusters:
-            own += model.vocab_size + (len(model.clusters) - 1) * (width + 1)
-            own += width * width * (model.tie_embeddings and model.adaptive_shrink > 1)
-        return Weights(0, own + final_norm)
+    if not 0 < layer <= model.blocks:
+        # Adaptive tables and their projections are not split.
+        tables = sum(size * (len(ids) + model.width * (model.adaptive_shrink > 1)) for ids, size in model.clusters)
+        rows = slice_size(model.vocab_size, tensor, VOCAB_MULTIPLE if padded else 1)
+        table = tables or rows * (model.embedding_width or model.width)
+        return Weights(0, _head(model, rows, table) if layer else _embedding(model, table))
+    first = layer in (1, model.encoder_blocks + 1)
+    weights, block = block_weights(model, layer - 1, tensor), model.at(layer - 1)
+    matrices, others = weights if first or not model.share_layers else (0, 0)
+    others += _final_norm(block) * (layer == model.encoder_blocks)
+    of_positions = {"xl": 2 * block.head_size, "t5": model.position_buckets}.get(model.position, 0)
+    return Weights(matrices, others + first * of_positions * block.heads // tensor)
 
+
+def block_weights(model: ModelConfig, block: int, tensor: int = 1) -> Weights:
+    """Those that a block's branches and their norms compute with, whoever owns them."""
+    own = model.at(block)
+    branches = [_mixer(own, tensor)] + [_feed_forward(own, tensor)] * (model.ffn != "none")
+    branches += [_attention(own, tensor)] * (model.translates and block >= model.encoder_blocks)
+    matrices, others = map(sum, zip(*branches, strict=True))
+    merges = block + 1 in model.merges
+    return Weights(matrices + merges * 8 * own.width**2, others + _norm(own) * (len(branches) + 4 * merges))
+
+
+def _norm(model: ModelConfig, width: int | None = None) -> int:
+    return (width or model.width) * (2 if model.norm == "layer" else 1)
+
+
+def _final_norm(model: ModelConfig) -> int:
+    return _norm(model) * (model.norm_place != "post")
+
+
+def _embedding(model: ModelConfig, table: int) -> int:
+    first, size, count = model.at(0), model.embedding_width or model.width, 0
+    if model.image_size:
+        dual = model.architecture == "dual"
+        rows = model.channels * model.patch_size**2 + (not dual) + (not model.patch_window)
+        count = first.width * (rows + model.image_tokens() * (model.position == "learned"))
+        count += _norm(first) * (dual or model.embedding_norm)
+    if not model.reads_text:
+        return count
+    tables = size * ((model.max_positions + model.position_offset) * (model.position == "learned") + model.token_types)
+    norm = _norm(model, size) * model.embedding_norm
+    count += table + tables + norm + (size + 1) * model.width * bool(model.embedding_width)
+    if model.translates and model.embedding_norm:
+        count += tables + norm
+    elif model.encoder_blocks and model.head == "replaced":
+        count += norm + (size + 1) * first.width
+    return count
+
+
+def _head(model: ModelConfig, rows: int, table: int) -> int:
+    last = model.at(model.blocks)
+    width, count = last.width, _final_norm(last)
+    if model.head == "contrast":
+        return count + (width + model.at(0).width) * (model.joint_width or width) + 1
+    if model.head != "tokens":
+        dense = model.head == "replaced" or (model.pooler and model.head != "tags")
+        count += (width + 1) * width * bool(dense) + (width + (not model.causal)) * model.classes
+    if not model.predicts_tokens:
+        return count
+    if not model.causal:
+        size = model.embedding_width or width
+        count += (model.at(0).width + 1) * size + _norm(model, size) + rows
+    if model.clusters:
+        count += model.vocab_size + (len(model.clusters) - 1) * (width + 1)
+        count += width * width * (model.tie_embeddings and model.adaptive_shrink > 1)
+    return count + table * (not model.tie_embeddings)
+
+
+def _mixer(model: ModelConfig, tensor: int) -> Weights:
+    width, channels = model.width, model.mixer_channels // tensor
+    if model.mixer == "rwkv":
+        return Weights(4 * width * channels, 2 * channels + 3 * width)
+    if model.mixer != "mamba":
+        return _attention(model, tensor)
+    selected = model.step_features + 2 * model.state_size
+    others = channels * (model.conv_size + model.state_size + 3) + selected * bool(model.qk_norm)
+    biases = 2 * channels * model.has_bias("qkv") + width * model.has_bias("out")
+    return Weights(channels * (3 * width + selected + model.step_features), others + biases)
+
+
+def _attention(model: ModelConfig, tensor: int) -> Weights:
     queries = model.heads * model.head_size // tensor
     keys = model.kv_heads * model.head_size // (1 if model.kv_heads % tensor else tensor)
-    hidden = slice_size(model.ffn_width, tensor)
-    ups, xl = 2 if model.ffn == "swiglu" else 1, model.position == "xl"
-    attentions = 2 if 0 < model.encoder_blocks < layer else 1
-    matrices = width * (attentions * 2 * (queries + keys) + xl * keys + (ups + 1) * hidden)
-    vectors = norm + {False: 0, True: 2 * model.head_size, "wide": queries + keys}[model.qk_norm]
-    vectors += (queries + 2 * keys) * model.has_bias("qkv") + width * model.has_bias("out")
-    vectors = attentions * vectors + norm + (ups * hidden + width) * model.has_bias("ffn")
-    return Weights(matrices, vectors + 2 * queries * (xl and layer == 1) + final_norm * (layer == model.encoder_blocks))
+    others = {False: 0, True: 2 * model.head_size, "wide": queries + keys}[model.qk_norm]
+    others += (queries + 2 * keys) * model.has_bias("qkv") + model.width * model.has_bias("out")
+    others += (2 * model.patch_window - 1) ** 2 * model.heads // tensor if model.patch_window else 0
+    return Weights(model.width * (2 * (queries + keys) + keys * (model.position == "xl")), others)
+
+
+def _feed_forward(model: ModelConfig, tensor: int) -> Weights:
+    width, hidden, ups = model.width, slice_size(model.ffn_width, tensor), 1 + (model.ffn in GATED)
+    if model.ffn == "rwkv":
+        return Weights(width * (2 * hidden + width), 2 * width)
+    if model.experts:
+        return Weights(model.experts * width * (3 * hidden + 1), 0)
+    return Weights((ups + 1) * width * hidden, (ups * hidden + width) * model.has_bias("ffn"))
 
 
 def parameters(model: ModelConfig) -> int:
     return sum(sum(layer_weights(model, layer, padded=False)) for layer in range(model.blocks + 2))
 
 
-def layer_flops(model: ModelConfig, layer: int, seq_len: int) -> float:
-    """Forward and backward FLOPs per token in matrix products, counting only pairs that attention sees.
+def layer_flops(model: ModelConfig, layer: int, seq_len: int, target_len: int | None = None) -> float:
+    """Forward and backward FLOPs in matrix products, over `seq_len`, counting only pairs that attention sees.
 
-    A source counts as long as its target. The projection of `xl`'s distances, which a micro-batch shares, is left
-    out. Tokens fall into adaptive clusters by Zipf's law.
+    A source of text is `seq_len` long, and by default so is the target. The projection of `xl`'s distances, which a
+    micro-batch shares, is left out, and so are scans. Tokens fall into adaptive clusters by Zipf's law.
     """
-    width = model.width
     if layer == 0:
         return 0
+    own, encodes, length = model.at(layer - 1), layer <= model.encoder_blocks, target_len or seq_len
+    width, length = own.width, model.image_tokens(layer - 1) or (seq_len if encodes else length)
     if layer > model.blocks:
         if not model.clusters:
-            return 6 * width * model.vocab_size
+            # An encoder scores only what was masked.
+            scored = model.predicts_tokens * (1 if model.causal else 0.15) * length / seq_len
+            return 6 * (model.embedding_width or width) * model.vocab_size * scored
         shares = [math.log(ids.stop / ids.start, model.vocab_size) if ids.start else 1 for ids, _ in model.clusters]
         return 6 * sum(share * len(ids) * size for share, (ids, size) in zip(shares, model.clusters, strict=True))
 
-    xl, keys = model.position == "xl", model.kv_heads * model.head_size
-    window = model.window or model.memory + seq_len
-    before = _mean_keys(model.memory, seq_len, window)
+    xl, keys = model.position == "xl", own.kv_heads * own.head_size
+    before = _mean_keys(model.memory, length, model.window or model.memory + length)
     # An encoder also sees the keys after a token, and a decoder those of the source.
-    seen = before + (before - 1 if layer <= model.encoder_blocks else seq_len * (model.encoder_blocks > 0))
+    seen = before + (before - 1 if encodes or not model.causal else seq_len * model.translates)
+    seen = {"mamba": 0, "rwkv": 0, "linear": own.head_size}.get(
+        own.mixer, min(seen, (model.patch_window or math.inf) ** 2)
+    )
     # The memory's keys and values are computed again, and only the weights get their gradient.
     remembered = 4 * 2 * width * keys * model.memory / seq_len
-    products = 6 * (layer_weights(model, layer).matrices - xl * width * keys)
-    return products + remembered + 6 * (2 + xl) * model.heads * model.head_size * seen
+    idle = 3 * width * own.ffn_width * max(0, own.experts - own.active_experts)
+    idle += 6 * width**2 * (layer in model.merges) + xl * width * keys
+    products = 6 * (block_weights(model, layer - 1).matrices - idle)
+    return (products + remembered + 6 * (2 + xl) * own.heads * own.head_size * seen) * (length / seq_len)
 
 
 def _mean_keys(memory: int, seq_len: int, window: int) -> float:
@@ -94,8 +175,8 @@ def _mean_keys(memory: int, seq_len: int, window: int) -> float:
     return (rising * (memory + (rising + 1) / 2) + (seq_len - rising) * window) / seq_len
 
 
-def flops_per_token(model: ModelConfig, seq_len: int) -> float:
-    return sum(layer_flops(model, layer, seq_len) for layer in range(model.blocks + 2))
+def flops_per_token(model: ModelConfig, seq_len: int, target_len: int | None = None) -> float:
+    return sum(layer_flops(model, layer, seq_len, target_len) for layer in range(model.blocks + 2))
 
 
 def worth_compiling(config: Config, workers: int, gpu: bool) -> bool:

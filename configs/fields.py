@@ -1,12 +1,17 @@
 """The kinds of value that config keys hold, accepted as people type them."""
 
+import math
 import os
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
+from braceexpand import braceexpand
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from .errors import UserError
 
 # The default of a key whose value follows from other keys. It is negative, so no user can set it.
 DERIVED = -1
@@ -55,8 +60,26 @@ def user_path(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(min(number, 2**40)) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def one_of(choices: Iterable[object]) -> str:
+    *rest, last = map(str, choices)
+    return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def expanded(key: str, patterns: Iterable[str]) -> list[str]:
+    """With their braces written out."""
+    try:
+        return [each for pattern in patterns for each in braceexpand(pattern)]
+    except ValueError as error:
+        raise UserError(f"{key}: {error}") from None
+
+
 def is_plugin(name: str) -> bool:
-    return ":" in name
+    return bool(_PLUGIN.fullmatch(name))
 
 
 def builtin_or_plugin(*names: str) -> BeforeValidator:

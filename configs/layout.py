@@ -7,9 +7,10 @@ from functools import lru_cache
 from itertools import pairwise
 
 from .arithmetic import layer_flops
-from .derive import divisors, one_of
 from .errors import UserError
-from .schema import Config, ModelConfig
+from .fields import divisors, one_of
+from .model import ModelConfig
+from .schema import Config
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def lay_out(config: Config, ranks: int, largest_micro_batch: int) -> Layout:
 def _stages(config: Config) -> tuple[range, ...]:
     model, length = config.model, config.data.seq_len
     layers = layer_kinds(model)
-    flops = {layer: layer_flops(model, layer, length) for layer in set(layers)}
+    flops = {layer: layer_flops(model, layer, length, config.target_len) for layer in set(layers)}
     costs = [flops[layer] for layer in layers]
     if not _head_can_stand_alone(config):
         costs[-2:] = [sum(costs[-2:])]
@@ -69,8 +70,10 @@ def _stages(config: Config) -> tuple[range, ...]:
 
 
 def layer_kinds(model: ModelConfig) -> list[int]:
-    """For each layer, the first with the same weights and FLOPs. Only the ends of a stack differ from the rest."""
+    """For each layer, the first with the same weights and FLOPs. Mostly only the ends of a stack differ."""
     encoders, blocks = model.encoder_blocks, model.blocks
+    if not model.is_uniform or model.share_layers or model.position == "t5":
+        return list(range(blocks + 2))
     usual = max(1, encoders) + 1
     first = [layer if layer in (0, 1, encoders) else 2 for layer in range(usual)]
     return [*first, *[usual] * (blocks + 1 - usual), blocks + 1]
@@ -132,9 +135,12 @@ def check_layout(config: Config, ranks: int) -> None:
 
 def _problem(config: Config, ranks: int, tensor: int, pipeline: int) -> str | None:
     model = config.model
-    if model.heads % tensor:
-        options = one_of(divisors(model.heads))
-        return f"model.heads={model.heads} cannot be split over parallel.tensor={tensor}; use {options}"
+    attends = model.mixer not in ("mamba", "rwkv") or model.attention_every
+    sizes = {"heads": model.heads if attends else 0, "encoder_heads": model.encoder_heads or 0}
+    sizes["mixer_width"] = model.mixer_channels * (model.mixer in ("mamba", "rwkv"))
+    for key, size in sizes.items():
+        if size % tensor:
+            return f"model.{key}={size} cannot be split over parallel.tensor={tensor}; use {one_of(divisors(size))}"
     if (stages := _stage_count(config, pipeline)) > model.blocks + 1 + _head_can_stand_alone(config):
         return f"model.layers={model.layers} is too few to fill the {stages} stages of parallel.pipeline={pipeline}"
     if ranks % (tensor * pipeline):

@@ -25,21 +25,24 @@ RUN_MARKER = "run.json"
 # Names the site file, which holds a cluster's `slurm` keys for all runs. Empty means that there is none.
 SITE_VARIABLE = "MANYHEADS_SITE"
 
-# Setting one of a pair clears the other.
-_ALTERNATIVES = {"train.steps": "train.tokens", "data.path": "data.mix"}
-_ALTERNATIVES |= {second: first for first, second in _ALTERNATIVES.items()}
+_LENGTHS = {"train.steps", "train.tokens", "train.epochs"}
+# Setting one of a group clears the others.
+_ALTERNATIVES = {key: sorted(group - {key}) for group in (_LENGTHS, {"data.path", "data.mix"}) for key in group}
 
 # What a preset says of the keys on the right suits its own size, so it lapses with the key on the left.
 _LAPSES = {
-    "model.width": ("model.ffn_width", "model.head_size", "optim.lr", "parallel.tensor", "parallel.pipeline"),
-    "model.heads": ("model.head_size",),
+    "model.width": (
+        *(f"model.{key}" for key in ("ffn_width", "head_size", "encoder_width", "encoder_heads", "joint_width")),
+        *("optim.lr", "parallel.tensor", "parallel.pipeline"),
+    ),
+    "model.heads": ("model.head_size", "model.encoder_heads", "model.encoder_width"),
+    "model.channels": ("model.image_mean", "model.image_std"),
     "model.dropout": ("model.attention_dropout", "model.ffn_dropout"),
     "model.memory": ("eval.memory", "eval.max_distance"),
     "model.position": ("eval.max_distance",),
     "data.seq_len": ("eval.max_distance",),
     "optim.name": ("optim.lr",),
-    "train.steps": ("optim.warmup_steps", "optim.decay_steps"),
-    "train.tokens": ("optim.warmup_steps", "optim.decay_steps"),
+    **dict.fromkeys(_LENGTHS, ("optim.warmup_steps", "optim.decay_steps")),
     "data.path": ("model.vocab_size",),
     "data.mix": ("model.vocab_size",),
 }
@@ -131,9 +134,10 @@ class _Layers:
         self._from_presets -= {key for key, _, _ in settings}
         self._named |= {key for key, _, _ in settings}
         for key, value in given.items():
-            if (other := _ALTERNATIVES.get(key, "")) in given:
-                raise UserError(f"set {key} or {other}, not both")
-            self.values.pop(other, None)
+            for other in _ALTERNATIVES.get(key, ()):
+                if other in given:
+                    raise UserError(f"set {key} or {other}, not both")
+                self.values.pop(other, None)
             if str(value) != str(self.values.get(key)):
                 for lapsed in self._from_presets.intersection(_LAPSES.get(key, ())):
                     self.values.pop(lapsed, None)
@@ -166,7 +170,7 @@ class _Layers:
         chosen = self._named - self._from_presets - {"model.pretrained"}
         if chosen.issuperset(_RESOLVED):
             return
-        replaced = {key for key in self._from_presets if key.startswith(("model.", "optim."))}
+        replaced = {key for key in self._from_presets if key.startswith(("model.", "optim.", "data.noise"))}
         taken = pretrained_values(model, user_path(self.values.get("run.dir", ""))) | {"optim.name": "adamw"}
         for key in "model.memory", "model.position":
             if str(taken.get(key)) != str(self.values.get(key)):
@@ -174,7 +178,11 @@ class _Layers:
         self._from_presets -= replaced
         self.values = {key: value for key, value in self.values.items() if key not in replaced}
         self.values |= {key: value for key, value in taken.items() if key not in chosen and value is not None}
-        if taken.get("model.position") == "learned" and "data.seq_len" not in chosen:
+        if (
+            taken.get("model.position") == "learned"
+            and taken.get("model.max_positions")
+            and "data.seq_len" not in chosen
+        ):
             wanted = self.values.get("data.seq_len", Config().data.seq_len)
             self.values["data.seq_len"] = min(int(wanted), int(taken["model.max_positions"]))
 
@@ -191,6 +199,11 @@ class _Layers:
             raise UserError("\n".join(_explain(problem) for problem in error.errors())) from None
         if "model.kv_heads" in self._from_presets:
             config = config.replace({"model.kv_heads": math.gcd(config.model.kv_heads, config.model.heads)})
+        if "model.attention_every" in self._from_presets and (every := config.model.attention_every):
+            period = min(every[0], config.model.layers)
+            config = config.replace({"model.attention_every": (period, every[1] * period // every[0])})
+        if "model.embedding_width" in self._from_presets and (narrow := config.model.embedding_width):
+            config = config.replace({"model.embedding_width": min(narrow, config.model.width)})
         short_memory = config.eval.memory is None and 0 < config.model.memory < config.data.seq_len
         if short_memory and "eval.same_length" in self._from_presets:
             # Equal lengths would hide from a token much of the sequence that it saw in training.
@@ -199,7 +212,7 @@ class _Layers:
 
     def _dialled(self, config: Config) -> Config:
         fixed = self.values.keys() - self._from_presets
-        if fixed & {"train.steps", "train.tokens"}:
+        if fixed & _LENGTHS:
             fixed |= {"train.steps", "optim.warmup_steps"}
 
         def build(vocab_size: int) -> Config:

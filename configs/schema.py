@@ -1,10 +1,9 @@
 """Every config key, with its type, default and meaning. The defaults are the `decoder` recipe."""
 
 from collections.abc import Callable, Mapping
-from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue
+from pydantic import Field
 
 from .fields import (
     DERIVED,
@@ -19,9 +18,10 @@ from .fields import (
     Size,
     Switch,
     Text,
-    builtin_or_plugin,
 )
+from .model import ModelConfig
 from .slurm import SlurmConfig
+from .spans import spans_for
 
 
 class RunConfig(Section):
@@ -46,6 +46,14 @@ class DataConfig(Section):
     """Tokens per sequence on the source side of pairs. Default: what fills both sides about equally."""
     mask_documents: bool = False
     """Keep attention from crossing between documents that are packed into one sequence."""
+    noise: Annotated[Literal["masks", "spans", "infilling"] | None, AnyCase] = None
+    """How plain text is corrupted for a model to restore: BERT's `masks`, which are an encoder's default, or for an
+    encoder-decoder T5's `spans` or BART's `infilling`."""
+    noise_rate: Annotated[float, Field(gt=0, le=0.9)] | None = None
+    """The share of tokens that the noise hides. Default: 0.15; for `infilling`, 0.3."""
+    augment: Annotated[tuple[Annotated[Literal["crop", "shift", "flip"], AnyCase], ...], Items] = ()
+    """What is done at random to training images: a resized `crop`, a `shift` by up to an eighth, a `flip` from left
+    to right."""
     skip_batches: Count = 0
     """Batches to leave out where this run starts or branches, to step over bad data."""
     cache_dir: Text | None = None
@@ -54,114 +62,12 @@ class DataConfig(Section):
     """Bound on that cache."""
 
     @property
+    def hidden_share(self) -> float:
+        return self.noise_rate or (0.3 if self.noise == "infilling" else 0.15)
+
+    @property
     def sources(self) -> dict[str, float]:
         return dict(self.mix or ({self.path: 1.0} if self.path else {}))
-
-
-class ModelConfig(Section):
-    pretrained: Text | None = None
-    """A Hugging Face name or folder, a run or a checkpoint, whose weights this run starts from at step 0. It sets
-    the architecture and a gentle recipe. A name may end in `@revision`."""
-    architecture: Annotated[Literal["decoder", "encoder-decoder"], AnyCase] = "decoder"
-    """A `decoder` continues text. An `encoder-decoder` turns the source of a pair into its target."""
-    parameters: Size | None = None
-    """The size dial (`300M`, embeddings included): sets the shape, batch, warm-up and length that you leave unset."""
-    layers: Annotated[Size, Field(le=10_000)] = 4
-    """Number of blocks; in an encoder-decoder, of each stack."""
-    width: Size = 256
-    """Size of the residual stream."""
-    heads: Size = DERIVED
-    """Query heads. Default: as many heads of size 64 or more as divide the width."""
-    kv_heads: Size = DERIVED
-    """Key-value heads: 1 is multi-query attention, a divisor of `heads` grouped-query. Default: `heads`."""
-    head_size: Size = DERIVED
-    """Size of one head. Default: width / heads."""
-    ffn_width: Size = DERIVED
-    """Hidden size of the feed-forward. Default: 4 x width; for `swiglu` 2/3 of that, rounded up to 64."""
-    vocab_size: Size = DERIVED
-    """Rows of the embedding. Default: the dataset's vocabulary."""
-    position: Annotated[Literal["rope", "alibi", "sinusoidal", "learned", "xl", "none"], AnyCase] = "rope"
-    """How the model knows the order of tokens."""
-    rope_base: Positive = 10_000
-    """Base of the rotary wavelengths."""
-    rope_fraction: Annotated[float, Field(gt=0, le=1)] = 1
-    """The share of each head's features that RoPE turns."""
-    rope_stretch: Annotated[tuple[Positive, Positive, Positive], Items] | None = None
-    """Llama 3's `[factor, short, long]`: wavelengths above `long` tokens grow by `factor`, those below `short`
-    stay, and those between are blended."""
-    max_positions: Size = DERIVED
-    """Rows of the `learned` position table; with other positions, a pretrained model's context. Default:
-    `data.seq_len`."""
-    window: Size | None = None
-    """A token attends to itself and at most `window - 1` tokens before it."""
-    memory: Count = 0
-    """Transformer-XL's recurrence: each block also attends to its inputs at this many tokens before the
-    sequence, and each row of the batch reads one contiguous stream."""
-    max_distance: Size | None = None
-    """With `xl` positions, greater distances count as this one."""
-    norm: Annotated[Literal["rms", "layer"], AnyCase] = "rms"
-    """RMSNorm or LayerNorm."""
-    norm_place: Annotated[Literal["pre", "post", "output"], AnyCase] = "pre"
-    """Normalise the input of each branch, the residual stream after it, or the branch's `output`."""
-    parallel_branches: bool = False
-    """The mixer and the feed-forward both read the block's input, as in GPT-NeoX."""
-    norm_eps: Positive = 1e-6
-    """Added to the variance."""
-    qk_norm: Annotated[Literal[True, False, "wide"], Switch] = True
-    """RMS-normalise each head's queries and keys; `wide` normalises those of all heads together."""
-    bias: Annotated[Literal[True, False, "qkv", "attention", "ffn"], Switch] = False
-    """Biases in all of the blocks' linear layers, or only in those named."""
-    mixer: Annotated[str, builtin_or_plugin("attention")] = "attention"
-    """What mixes tokens: `attention`, or `package.module:Class` of your own."""
-    mixer_options: dict[str, JsonValue] = Field(default={})
-    """Keyword arguments for your own mixer."""
-    ffn: Annotated[str, builtin_or_plugin("swiglu", "gelu", "gelu_tanh", "relu")] = "swiglu"
-    """The feed-forward: `swiglu`, `gelu`, `gelu_tanh`, `relu`, or `package.module:Class` of your own."""
-    ffn_options: dict[str, JsonValue] = Field(default={})
-    """Keyword arguments for your own feed-forward."""
-    tie_embeddings: bool = False
-    """Share the input and output embeddings."""
-    adaptive_cutoffs: Annotated[tuple[Size, ...], Items] = ()
-    """Ids at which adaptive embeddings and softmax cut the vocabulary into clusters. Those past its end are
-    left out."""
-    adaptive_shrink: Size = 1
-    """Each cluster's embeddings are this many times narrower than the one's before."""
-    dropout: Fraction = 0
-    """Applied to the embeddings and to the output of each branch."""
-    attention_dropout: Fraction = 0
-    """Applied to the attention weights."""
-    ffn_dropout: Fraction = 0
-    """Applied to the feed-forward's hidden units."""
-    init: Annotated[Literal["zero", "gpt2", "normal", "xavier"], AnyCase] = "zero"
-    """`zero`: unit embeddings, fan-in matrices, and output projections that start at zero. `gpt2`: a standard
-    deviation of 0.02, divided by the root of 2 x layers for output projections. `normal`: 0.02 throughout.
-    `xavier`: a variance of 2 / (fan-in + fan-out)."""
-    prompt_prefix: Annotated[Literal["eos", "tokenizer"], AnyCase] = "eos"
-    """What comes before a prompt: the token that ends documents, or as in `transformers` whatever the tokenizer
-    adds, which may be nothing."""
-
-    @property
-    def encoder_blocks(self) -> int:
-        return self.layers if self.architecture == "encoder-decoder" else 0
-
-    @property
-    def blocks(self) -> int:
-        """Over both stacks. The encoder's come first."""
-        return self.encoder_blocks + self.layers
-
-    @property
-    def rotary_size(self) -> int:
-        return int(self.head_size * self.rope_fraction)
-
-    @property
-    def clusters(self) -> list[tuple[range, int]]:
-        """The ids and the embedding width of each adaptive cluster. Empty if the vocabulary is not cut."""
-        cuts = [cut for cut in self.adaptive_cutoffs if cut < self.vocab_size]
-        spans = enumerate(pairwise([0, *cuts, self.vocab_size] if cuts else []))
-        return [(range(*span), max(1, self.width // self.adaptive_shrink**index)) for index, span in spans]
-
-    def has_bias(self, place: Literal["qkv", "out", "ffn"]) -> bool:
-        return self.bias in (True, place) or (self.bias == "attention" and place != "ffn")
 
 
 class TrainConfig(Section):
@@ -169,8 +75,12 @@ class TrainConfig(Section):
     """Length of the run in optimizer steps."""
     tokens: Size | None = None
     """Instead of `train.steps`, its length in tokens (`2e9` or `2B`), rounded up to a whole step."""
+    epochs: Positive | None = None
+    """Instead of `train.steps`, its length in passes over the training data."""
     batch: Size = 8
-    """Sequences per optimizer step over the whole job."""
+    """Sequences per optimizer step over the whole job. Short records are packed, several to a sequence."""
+    balance: NotNegative = 0.01
+    """Weight of the loss that evens out the load of each block's experts."""
     label_smoothing: Fraction = 0
     """The share of each target that is spread evenly over the vocabulary. Evaluation does not smooth."""
     freeze: Annotated[tuple[Text, ...], Patterns] = ()
@@ -204,7 +114,8 @@ class OptimConfig(Section):
     lr: Positive = DERIVED
     """Peak learning rate. Muon's updates are scaled to AdamW's size, so both take similar rates.
     Default: 0.1 / sqrt(width) for Muon; 0.8 / width, at most 0.004, for AdamW; after post-norm blocks, 0.36 / width,
-    at most 0.002; from `model.pretrained`, 0.0012 / sqrt(width)."""
+    at most 0.002; from `model.pretrained`, 0.0012 / sqrt(width), times 10 under LoRA, over 10 for DPO and over 3
+    for PPO."""
     embedding_lr_scale: Positive = DERIVED
     """The input embeddings' rate as a multiple of `optim.lr`. Default: sqrt(width) for unit embeddings,
     else 1."""
@@ -229,6 +140,37 @@ class OptimConfig(Section):
     """Muon's Nesterov momentum. It begins at its cube, and rises to this over 1,000 steps."""
     clip: NotNegative = 1
     """Largest gradient norm. 0 does not clip."""
+
+
+class LoraConfig(Section):
+    rank: Annotated[Count, Field(le=4096)] = 0
+    """Above 0, keep the weights of `model.pretrained` as they are, and train adapters of this rank."""
+    alpha: Positive = 32
+    """An adapter's product is multiplied by alpha / rank."""
+    dropout: Fraction = 0
+    """Applied to the adapters' inputs."""
+    targets: Annotated[tuple[Text, ...], Patterns] = ()
+    """The linear layers to adapt, by patterns of their names or the ends of those: `q,v`, `blocks.{8..11}.ffn.*`,
+    `head`. Default: all in the blocks."""
+
+
+class RlhfConfig(Section):
+    method: Annotated[Literal["reward", "dpo", "ppo"] | None, AnyCase] = None
+    """What is learned from preferences or prompts: a `reward` model, or a policy by `dpo` or `ppo`."""
+    beta: Positive = 0.1
+    """How tightly the policy is held to the starting model: DPO's beta, and the weight of PPO's KL penalty."""
+    reward: Text | None = None
+    """PPO's reward: a MODEL that is a reward model, or `package.module:function` of your own."""
+    max_tokens: Size = 128
+    """The longest answer that PPO samples."""
+    epochs: Annotated[Size, Field(le=100)] = 4
+    """PPO's updates on each step's answers."""
+    clip: Positive = 0.2
+    """How far PPO lets the ratio of new to old probability stray from 1, and a value from its old one."""
+    gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.95
+    """The decay of generalised advantage estimation."""
+    value_weight: NotNegative = 0.1
+    """Weight of the value head's loss."""
 
 
 class ParallelConfig(Section):
@@ -299,6 +241,8 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
+    lora: LoraConfig = LoraConfig()
+    rlhf: RlhfConfig = RlhfConfig()
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
@@ -306,6 +250,17 @@ class Config(Section):
     slurm: SlurmConfig = SlurmConfig()
     # Under the size dial, the values that change with the size of the vocabulary, as long as that is not known.
     _resize: Callable[[int], dict[str, Any]] | None = None
+
+    @property
+    def target_len(self) -> int:
+        """Tokens per sequence in the last stack."""
+        spans = self.data.noise == "spans"
+        return spans_for(self.data.seq_len, self.data.hidden_share).target if spans else self.data.seq_len
+
+    @property
+    def keeps_pretrained(self) -> bool:
+        """Whether the weights of `model.pretrained` are needed for as long as the run is."""
+        return self.lora.rank > 0 or self.rlhf.method in ("dpo", "ppo")
 
     def with_vocabulary(self, size: int) -> Self:
         """A copy for a dataset's vocabulary, where `model.vocab_size` was left to it."""
@@ -315,10 +270,13 @@ class Config(Section):
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Plain values by section, with None for what has not been derived yet."""
-        return {
+        values = {
             name: {key: None if value == DERIVED else value for key, value in section.items()}
             for name, section in self.model_dump(mode="json").items()
         }
+        if self.train.epochs:
+            values["train"]["steps"] = None
+        return values
 
     def by_key(self) -> dict[str, Any]:
         """The same values by their dotted keys."""

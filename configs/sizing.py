@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from .arithmetic import parameters as count_parameters
-from .derive import default_warmup, derive, divisors
+from .derive import default_warmup, derive
 from .errors import UserError
-from .fields import DERIVED
+from .fields import DERIVED, divisors
 from .schema import Config
 
 # About the compute-optimal length (Hoffmann et al., 2022).

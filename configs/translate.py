@@ -8,17 +8,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .derive import derive, one_of
+from .derive import derive
 from .errors import UserError
 from .families import FAMILIES, Family, Setting
-from .schema import Config, ModelConfig
+from .fields import one_of
+from .model import ModelConfig
+from .schema import Config
 
 CONFIG_FILE = "config.json"
 Settings = Mapping[str, Any]
 
 # Our keys that leave the function that the weights compute as it is.
 _INCIDENTAL = {"pretrained", "parameters", "init", "prompt_prefix", "adaptive_shrink", "max_positions"}
-_INCIDENTAL |= {"dropout", "attention_dropout", "ffn_dropout"}
+_INCIDENTAL |= {"chat", "dropout", "attention_dropout", "ffn_dropout"}
 _NEVER = {"auto_map": "names code in the repository, which is never run", "quantization_config": "quantises weights"}
 
 

@@ -22,6 +22,8 @@ class Bias(NamedTuple):
     """ALiBi: -slope x distance."""
     relative: tuple[Tensor, Tensor] | None = None
     """Transformer-XL: queries (B, H, T, E) times a key for the distance (G, falling distances and a spare, E)."""
+    dense_HTS: Tensor | None = None
+    """T5 and Swin: learned for each class of distance."""
 
 
 def attend(
@@ -62,7 +64,7 @@ def by_fused_kernel(
     mask, causal = None if context.mask is None else context.mask.to(q_BHTE.dtype), context.causal and length > 1
     if (added_GBRTS := _scores_of_distances(bias, groups, slice(0, length), keys)) is not None:
         added = added_GBRTS.transpose(0, 1).flatten(1, 2).to(q_BHTE.dtype)
-        mask = added + (_causal_mask(length, keys, added) if mask is None else mask)
+        mask = added + (mask if mask is not None else _causal_mask(length, keys, added) if causal else 0)
     # A GPU's kernels that take a mask need heads of a multiple of 8.
     q, k, v = (F.pad(x, (0, -size % 8)) if size % 8 else x for x in (q_BHTE, k_BGSE, v_BGSE))
     causal, grouped = causal and mask is None, heads != groups
@@ -126,6 +128,9 @@ def _scores_of_distances(bias: Bias, groups: int, queries: slice, keys: int) -> 
     if bias.slopes_H is not None:
         key = torch.arange(keys, device=bias.slopes_H.device)
         return -bias.slopes_H.view(groups, 1, -1, 1, 1) * (key[-t:, None] - key).abs()
+    if bias.dense_HTS is not None:
+        last = bias.dense_HTS.shape[2] - bias.dense_HTS.shape[1] + queries.stop
+        return bias.dense_HTS[:, queries, last - keys : last].unflatten(0, (groups, 1, -1))
     if bias.relative is None:
         return None
     q_BHTE, r_GSE = bias.relative

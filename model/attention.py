@@ -28,9 +28,11 @@ class WideNorm(nn.Module):
 class Attention(nn.Module):
     uses_cache = True
 
-    def __init__(self, config: ModelConfig, layer: int = 0) -> None:
+    def __init__(self, config: ModelConfig, layer: int = 0, crosses: bool = False) -> None:
         super().__init__()
         self.head_size, self.dropout = config.head_size, config.attention_dropout
+        # What the queries are multiplied by, beyond the usual 1 / sqrt(E).
+        self.gain = config.attention_scale * config.head_size**0.5 if config.attention_scale else 1
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
         # Which of the model's heads the weights below hold, and if they need only some key-value heads, which.
         self.heads = range(config.heads)
@@ -45,15 +47,24 @@ class Attention(nn.Module):
             self.r = nn.Linear(config.width, keys, bias=False)
             self.content_bias = nn.Parameter(torch.zeros(queries))
             self.position_bias = nn.Parameter(torch.zeros(queries))
+        if config.position == "t5" and not crosses:
+            self.distance_bias = nn.Parameter(torch.empty(config.position_buckets, config.heads))
 
     def forward(self, x_BTD: Tensor, context: Context, source_BSD: Tensor | None = None) -> Tensor:
         q_BTHE = self.q_norm(self._by_head(self.q(x_BTD)))
         q_BHTE = (rotate(q_BTHE, *context.rotation) if context.rotation else q_BTHE).transpose(1, 2)
+        q_BHTE = q_BHTE if self.gain == 1 else q_BHTE * self.gain
         k_BGSE, v_BGSE = self._keys_and_values(x_BTD, context, source_BSD)
         bias = Bias(None if context.slopes_H is None else context.slopes_H[self.heads.start : self.heads.stop])
         if context.waves_SD is not None:
             u_H1E, v_H1E = (self._by_head(vector)[:, None] for vector in (self.content_bias, self.position_bias))
             q_BHTE, bias = q_BHTE + u_H1E, Bias(relative=(q_BHTE + v_H1E, self._distance_keys(context)))
+        if context.buckets_TS is not None:
+            bias = Bias(
+                dense_HTS=self.distance_bias.T.index_select(1, context.buckets_TS.flatten()).unflatten(
+                    1, context.buckets_TS.shape
+                )
+            )
         record = None if context.maps is None else partial(context.maps.__setitem__, self)
         y_BHTE = attend(q_BHTE, k_BGSE, v_BGSE, context, bias, self.dropout if self.training else 0, record)
         return self.out(y_BHTE.transpose(1, 2).flatten(2))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..configs import ModelConfig
-from .positions import alibi_slopes, distance_waves, rotation
+from .positions import alibi_slopes, distance_buckets, distance_waves, rotation
 from .recall import Cache, Memory
 
 # (row, head, query, key) to whether the query sees the key
@@ -25,6 +25,21 @@ class Batch(NamedTuple):
     """Pairs are numbered from 1 on both sides, and padding is 0."""
     rows_B: Tensor | None = None
     """Which of the rank's streams each row continues."""
+    images_BCHW: Tensor | None = None
+    """The stack that reads them has as many ids as they have tokens, whose values do not matter."""
+    keys_B: Tensor | None = None
+    """What each row's randomness follows from."""
+    notes_BTK: Tensor | None = None
+    """What a task's objective needs besides the targets."""
+
+    @property
+    def real_BT(self) -> Tensor:
+        """Where the inputs are not padding."""
+        if self.segments_BT is not None:
+            return self.segments_BT > 0
+        if self.targets_BT is None:
+            return torch.ones_like(self.inputs_BT, dtype=torch.bool)
+        return (self.targets_BT >= 0).any(1, keepdim=True).expand_as(self.inputs_BT)
 
 
 class Context(NamedTuple):
@@ -39,12 +54,18 @@ class Context(NamedTuple):
     slopes_H: Tensor | None = None
     waves_SD: Tensor | None = None
     """Transformer-XL's sinusoids, of falling distances."""
+    buckets_TS: Tensor | None = None
+    """The class of each distance, for which attention has learned a bias."""
     memory_BMD: Tensor | None = None
     cache: Cache | None = None
     maps: dict[nn.Module, Tensor] | None = None
     """If given, each attention leaves its weights (B, H, T, S) here."""
     encoder: "Context | None" = None
     cross: "Context | None" = None
+
+    def shortened(self, length: int) -> "Context":
+        """For an image whose patches have been merged."""
+        return self._replace(batch=self.batch._replace(inputs_BT=self.batch.inputs_BT[:, :length]))
 
 
 def make_context(
@@ -55,15 +76,17 @@ def make_context(
     maps: dict[nn.Module, Tensor] | None = None,
     flex: bool = False,
 ) -> Context:
-    """The decoder's context, which holds those of the encoder and of cross-attention."""
-    context = _self_attention(config, batch, True, cache, memory, flex)._replace(maps=maps)
+    """The last stack's context, which holds those of the first and of cross-attention."""
+    context = _self_attention(config, batch, config.causal, cache, memory, flex)._replace(maps=maps)
     if batch.sources_BS is None:
         return context
     encoder = None
     # After the first pass, a cache has all that the decoder needs of the source.
     if not (cache and cache.length):
         sources = Batch(batch.sources_BS, None, batch.source_segments_BS)
-        encoder = _self_attention(config, sources, False, None, None, flex)._replace(maps=maps)
+        encoder = _self_attention(config.at(0), sources, False, None, None, flex)._replace(maps=maps)
+    if not config.translates:
+        return context._replace(encoder=encoder)
     cross = Context(batch, context.positions_T, _cross_mask(batch, flex), False, cache=cache, maps=maps)
     return context._replace(encoder=encoder, cross=cross._replace(encoder=encoder))
 
@@ -101,6 +124,9 @@ def _self_attention(
         # A cache projects them only when their number doubles.
         distances = 1 << keys.bit_length() if cache else keys
         return context._replace(waves_SD=distance_waves(distances, config.width, config.max_distance, device))
+    if position == "t5":
+        key_S = torch.arange(keys, device=device)
+        return context._replace(buckets_TS=distance_buckets(key_S[before:, None] - key_S, config, causal))
     return context._replace(slopes_H=alibi_slopes(config.heads, device)) if position == "alibi" else context
 
 

@@ -1,27 +1,12 @@
 """The dense feed-forward, gated or not."""
 
-from functools import partial
-
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..configs import ModelConfig
+from ..configs.model import GATED
 from .context import Context
 from .dropout import Dropout
-
-
-def _relu(x: Tensor) -> Tensor:
-    # Compiled for a CPU, F.relu saves a mask of booleans, which takes half as long as the matrix products.
-    return (x + x.abs()) * 0.5 if x.is_cpu and torch.compiler.is_compiling() else F.relu(x)
-
-
-_ACTIVATIONS = {
-    "swiglu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": _relu,
-}
+from .parts import ACTIVATIONS
 
 
 class FeedForward(nn.Module):
@@ -29,9 +14,9 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: ModelConfig, layer: int = 0) -> None:
         super().__init__()
-        self.activation, bias = _ACTIVATIONS[config.ffn], config.has_bias("ffn")
+        self.activation, bias = ACTIVATIONS[config.ffn], config.has_bias("ffn")
         self.dropout = Dropout(config.ffn_dropout)
-        self.gate = nn.Linear(config.width, config.ffn_width, bias) if config.ffn == "swiglu" else None
+        self.gate = nn.Linear(config.width, config.ffn_width, bias) if config.ffn in GATED else None
         self.up = nn.Linear(config.width, config.ffn_width, bias)
         self.down = nn.Linear(config.ffn_width, config.width, bias)
 

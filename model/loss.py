@@ -1,6 +1,6 @@
 """Cross-entropy fused with the output layer, so that the whole logits tensor never exists."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..configs.arithmetic import CPU_CHUNK, GPU_CHUNK
 
-# (logits, targets) to (summed loss, its gradient by the logits)
+_ROWS = 32
+# (logits, targets) to (each row's loss, its gradient by the logits)
 Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 # Each slice of the vocabulary's (log-normaliser, target logit) to those of the whole vocabulary
 Combine = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -22,7 +23,7 @@ def score(
     combine: Combine | None = None,
     smoothing: tuple[float, int] = (0, 1),
 ) -> tuple[Tensor, Tensor]:
-    """The columns stand for the ids in `vocabulary`, followed by padding.
+    """Each row's loss, and its gradient. The columns stand for the ids in `vocabulary`, followed by padding.
 
     `smoothing` is the share of each target that is spread evenly, and the number of ids that it is spread over.
     """
@@ -53,7 +54,22 @@ def score(
         gradient_NV = gradient_NV - ((columns_V == column_N1) & here_N[:, None]) * peak
     else:
         gradient_NV.scatter_add_(1, column_N1, here_N[:, None].float() * -peak)
-    return ((normaliser_N - target_N) * scored_N).sum(), gradient_NV.to(logits_NV.dtype)
+    return (normaliser_N - target_N) * scored_N, gradient_NV.to(logits_NV.dtype)
+
+
+def scored_places(targets_BT: Tensor) -> tuple[Tensor, Tensor]:
+    """Where the scored tokens are, and their targets. Unscored ones round the count up, so that few shapes occur."""
+    places_N = (targets_BT.flatten() >= 0).nonzero()[:, 0]
+    padding = 0, -len(places_N) % _ROWS or _ROWS * (not len(places_N))
+    return F.pad(places_N, padding), F.pad(targets_BT.flatten()[places_N], padding, value=-1)
+
+
+def _chunks(weight_VD: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    rows, limit = len(by_row[0]), CPU_CHUNK if weight_VD.is_cpu else GPU_CHUNK
+    fewest = max(1, min(rows, -(-rows * len(weight_VD) // limit)))
+    # Equal chunks need only one compiled graph.
+    chunks = next((count for count in range(fewest, 2 * fewest) if rows % count == 0), fewest)
+    return zip(*(tensor.tensor_split(chunks) for tensor in by_row), strict=True)
 
 
 def summed_loss(
@@ -71,15 +87,11 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, x_ND: Tensor, weight_VD: Tensor, bias_V: Tensor | None, targets_N: Tensor, score: Score, train: bool
     ) -> Tensor:
-        limit = CPU_CHUNK if x_ND.device.type == "cpu" else GPU_CHUNK
-        fewest = max(1, min(len(x_ND), -(-len(x_ND) * len(weight_VD) // limit)))
-        # Equal chunks need only one compiled graph.
-        chunks = next((count for count in range(fewest, 2 * fewest) if len(x_ND) % count == 0), fewest)
         losses, dx_ND, dweight_VD = [], torch.empty_like(x_ND), None
         dbias_V = None if bias_V is None else torch.zeros_like(bias_V, dtype=torch.float32)
-        for x, targets, dx in zip(*(t.tensor_split(chunks) for t in (x_ND, targets_N, dx_ND)), strict=True):
+        for x, targets, dx in _chunks(weight_VD, x_ND, targets_N, dx_ND):
             loss, dlogits = score(F.linear(x, weight_VD, bias_V), targets)
-            losses.append(loss)
+            losses.append(loss.sum())
             if train:
                 torch.mm(dlogits, weight_VD, out=dx)
                 if ctx.needs_input_grad[1]:
@@ -95,3 +107,30 @@ class _ChunkedLoss(torch.autograd.Function):
         (scale,), (dx_ND, dweight_VD, dbias_V) = grad_outputs, ctx.saved_tensors
         dweight_VD, dbias_V = (None if d is None else d.mul_(scale) for d in (dweight_VD, dbias_V))
         return (dx_ND.float() * scale).to(dx_ND.dtype), dweight_VD, dbias_V, None, None, None
+
+
+def log_probabilities(x_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, score: Score) -> Tensor:
+    """Of each target, and zero where there is none."""
+    return _LogProbabilities.apply(x_ND, weight_VD, targets_N, score)  # pyright: ignore[reportReturnType]
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """Each token's weight in the loss is known only later, so the backward pass computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, x_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, score: Score) -> Tensor:
+        ctx.save_for_backward(x_ND, weight_VD, targets_N)
+        ctx.score = score
+        return -torch.cat([score(x @ weight_VD.T, targets)[0] for x, targets in _chunks(weight_VD, x_ND, targets_N)])
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        x_ND, weight_VD, targets_N = ctx.saved_tensors
+        dx_ND = torch.empty_like(x_ND)
+        dweight_VD = torch.zeros_like(weight_VD, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        for x, targets, scales, dx in _chunks(weight_VD, x_ND, targets_N, -grad_outputs[0][:, None], dx_ND):
+            dlogits = ctx.score(x @ weight_VD.T, targets)[1]
+            dx.copy_((dlogits @ weight_VD) * scales)
+            if dweight_VD is not None:
+                dweight_VD += dlogits.T @ (x * scales).to(x.dtype)
+        return dx_ND, dweight_VD, None, None

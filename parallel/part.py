@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ..configs import Config
-from ..model import Block, Head, Network
+from ..model import Block, Head, Network, adapters
 from ..model.init import build_plugins, initialise
 from .freezing import frozen_names
 from .mesh import Axis
@@ -23,7 +23,7 @@ class Part(NamedTuple):
     copies: dict[Shard, nn.Parameter]
     """Its copies of weights that another stage owns, under the owner's name."""
     frozen: dict[Shard, nn.Parameter]
-    """The weights and copies that `train.freeze` names, which are in neither of the above."""
+    """The weights and copies that are not trained, which are in neither of the above."""
 
 
 def build_part(
@@ -33,23 +33,28 @@ def build_part(
     *,
     layers: Iterable[int] | None = None,
     tensor: Axis | None = None,
-    fresh: bool = True,
+    fresh: Callable[[str], bool] | bool = True,
     on_layer: Callable[[nn.Module], None] | None = None,
 ) -> Part:
-    """Unless `fresh`, the weights are left zero for a checkpoint to fill. `on_layer` sees each finished layer."""
+    """Weights that are not `fresh`, by name, are left zero for a checkpoint to fill. `on_layer` sees each layer."""
     network = Network(config.model, layers)
     part, made, frozen = Part(network, {}, {}, {}), {}, frozen_names(config)
     rank, ranks = (tensor.rank, tensor.size) if tensor else (0, 1)
     for index, layer in network.layers.items():
         if isinstance(layer, Block):
             build_plugins(layer, index - 1, config.model, config.run.seed)
-        shards = layer_shards(layer, network.layer_name(index), config.model, rank, ranks)
+        if isinstance(layer, Head) and config.rlhf.method == "ppo":
+            layer.value = nn.Linear(config.model.width, 1, device="meta")
+    if config.lora.rank:
+        adapters.add_factors(network, config.lora)
+    for index, layer in network.layers.items():
+        shards = layer_shards(layer, network.layer_name(index), config.model.at(index - 1), rank, ranks)
         replacements, replicated = {}, []
         for local_name, shard in shards.items():
             old = layer.get_parameter(local_name)
             owner = shard._replace(name=network.shared.get(shard.name, shard.name))
             if owner not in made:
-                values = _values(old, owner, config, device, dtype, fresh)
+                values = _values(old, owner, config, device, dtype, fresh(owner.name) if callable(fresh) else fresh)
                 made[owner] = nn.Parameter(values, old.requires_grad and owner.name not in frozen)
                 if owner.name in frozen:
                     part.frozen[owner] = made[owner]
@@ -70,9 +75,11 @@ def build_part(
             from .tensor import gather_tokens, split_layer, sum_gradient
 
             network.gather = partial(gather_tokens, axis=tensor)
-            split_layer(layer, config.model, tensor)
+            split_layer(layer, config.model.at(index - 1), tensor)
             for weight in replicated:
                 sum_gradient(weight, tensor)
+        if config.lora.rank:
+            adapters.attach(layer, config.lora)
         if on_layer:
             on_layer(layer)
     return part
@@ -119,9 +126,11 @@ def compile_layers(network: Network) -> None:
     network.compiled = True
     # With torch's own random numbers, dropout on a CPU has the same masks whether or not it is compiled.
     options: dict[str, Any] = {"fallback_random": next(network.parameters()).is_cpu}
+    # Each kind of block is compiled for training and for evaluation, and Swin alone has a dozen.
+    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
     for layer in network.layers.values():
         if isinstance(layer, Block):
             layer.forward = torch.compile(layer.forward, dynamic=False, options=options)
         elif isinstance(layer, Head):
             scorer = layer.adaptive or layer
-            scorer.score = torch.compile(scorer.score, dynamic=False)
+            scorer.score = torch.compile(scorer.score, dynamic=None if layer.sparse or layer.objective else False)

@@ -1,5 +1,6 @@
 """Run a rank's rows through its part of the model as micro-batches, with or without a pipeline."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,13 +29,19 @@ class Passes:
 
     def train(self, batch: Batch, scale: Tensor, zero: Zero) -> Tensor:
         """Accumulate the gradient of `scale` x loss."""
-        size, count = self.layout.micro_batch, self.layout.micro_batches
-        losses = []
-        for index in range(count):
-            rows = slice(index * size, (index + 1) * size)
-            micro_batch = Batch._make(None if field is None else field[rows] for field in batch)
-            losses.append(zero.forward_backward(micro_batch, scale, last=index == count - 1))
-        return torch.stack(losses).sum()
+        parts = self._micro_batches(batch)
+        return torch.stack([zero.forward_backward(part, scale, last=part is parts[-1]) for part in parts]).sum()
+
+    @torch.no_grad()
+    def rehearse(self, batch: Batch) -> None:
+        """Run a training batch without gradients, for what the head's objective makes of it."""
+        for micro_batch in self._micro_batches(batch):
+            self.part.network(micro_batch)
+
+    def _micro_batches(self, batch: Batch) -> list[Batch]:
+        size = self.layout.micro_batch
+        runs = [slice(first, first + size) for first in range(0, len(batch.inputs_BT), size)]
+        return [Batch._make(None if field is None else field[rows] for field in batch) for rows in runs]
 
     def evaluate(self, batch: Batch) -> Tensor:
         """Score `evaluation_rows` rows."""
@@ -55,6 +62,7 @@ class Pipeline(Passes):
         # A schedule keeps its buffers only as long as it stays with training, or with evaluation.
         self._training = self._schedule(config, layout.micro_batch, lambda loss, _: loss * self._scale)
         self._evaluation = self._schedule(for_evaluation(config), self.evaluation_rows // layout.micro_batches, None)
+        self._rehearsal = cache(lambda: self._schedule(config, layout.micro_batch, None))
         self._links = self._find_links()
 
     def train(self, batch: Batch, scale: Tensor, zero: Zero) -> Tensor:
@@ -70,6 +78,10 @@ class Pipeline(Passes):
                 dist.send(weight.grad, peer, self.mesh.pipeline.group)
                 weight.grad = None
         return self._total(losses)
+
+    @torch.no_grad()
+    def rehearse(self, batch: Batch) -> None:
+        self._rehearsal().step(**_tensors(batch))
 
     def evaluate(self, batch: Batch) -> Tensor:
         return self._total(self._evaluation.step(**_tensors(batch)))
@@ -99,10 +111,14 @@ class Pipeline(Passes):
 
     def _state(self, config: Config, rows: int, layer: int) -> tuple[Tensor, ...]:
         """The shapes that a layer takes; past the head, that of the loss."""
-        model, data, tensor = config.model, config.data, self.layout.tensor
-        lengths = [data.seq_len] + [data.source_len] * (model.encoder_blocks > 0 and layer <= model.blocks)
-        shapes = [(slice_size(rows * length, tensor),) if tensor > 1 else (rows, length) for length in lengths]
-        states = [torch.empty(*shape, model.width, dtype=self.dtype, device="meta") for shape in shapes]
+        model, tensor, block = config.model, self.layout.tensor, max(layer - 1, config.model.encoder_blocks)
+        sides = [(model.image_tokens(block) or config.target_len, model.at(block).width)]
+        if model.encoder_blocks and (layer <= model.blocks or not model.translates):
+            sides.append((config.data.source_len, model.at(0).width))
+        shapes = [
+            (slice_size(rows * size, tensor), width) if tensor > 1 else (rows, size, width) for size, width in sides
+        ]
+        states = [torch.empty(shape, dtype=self.dtype, device="meta") for shape in shapes]
         states = [] if layer == 0 else states if layer <= model.blocks + 1 else [torch.empty(1, device="meta")]
         return tuple(state.requires_grad_() for state in states)
 

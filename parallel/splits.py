@@ -11,6 +11,33 @@ from torch import nn
 from ..configs import ModelConfig, UserError
 from ..configs.arithmetic import VOCAB_MULTIPLE, slice_size
 from ..model import Attention, Block, Embedding, FeedForward, Head
+from ..model.experts import Experts
+from ..model.heads import ReplacedHead
+from ..model.linear import LinearAttention
+from ..model.mamba import Mamba
+from ..model.rwkv import ChannelMix, TimeMix
+from ..model.windows import WindowAttention
+
+ATTENTIONS = Attention, LinearAttention, WindowAttention
+
+
+def _rows(*names: str) -> dict[str, int]:
+    """Linear layers whose outputs are split."""
+    return {f"{name}.{part}": 0 for name in names for part in ("weight", "bias")}
+
+
+_SPLITS: dict[type, dict[str, int]] = {
+    Embedding: {"tokens.weight": 0},
+    Head: {"weight": 0, "bias": 0},
+    ReplacedHead: {"weight": 0, "bias": 0},
+    FeedForward: _rows("gate", "up") | {"down.weight": 1},
+    Experts: {"gate": 1, "up": 1, "down": 2},
+    Mamba: _rows("up", "gate", "step")
+    | dict.fromkeys(["taps", "taps_bias", "decay", "skip"], 0)
+    | {"select.weight": 1, "out.weight": 1},
+    TimeMix: _rows("k", "v", "r") | {"decay": 0, "bonus": 0, "out.weight": 1},
+    ChannelMix: _rows("up") | {"down.weight": 1},
+}
 
 
 class Shard(NamedTuple):
@@ -37,17 +64,12 @@ def declared_split(module: nn.Module, config: ModelConfig, ranks: int) -> dict[s
     Kinds match exactly: a plug-in that subclasses one of ours may use its weights in other ways.
     """
     kind = type(module)
-    if kind is Embedding:
-        return {"tokens.weight": 0}
-    if kind is Head:
-        return {"weight": 0}
-    if kind is FeedForward:
-        return {"gate.weight": 0, "gate.bias": 0, "up.weight": 0, "up.bias": 0, "down.weight": 1}
-    if kind is Attention:
+    if kind in _SPLITS:
+        return _SPLITS[kind]
+    if kind in ATTENTIONS:
         projections = ["q"] if config.kv_heads % ranks else ["q", "k", "v", "r"]
         projections += [f"{name}_norm" for name in projections if config.qk_norm == "wide"]
-        split = {f"{name}.{part}": 0 for name in projections for part in ("weight", "bias")}
-        return split | {"content_bias": 0, "position_bias": 0, "out.weight": 1}
+        return _rows(*projections) | {"content_bias": 0, "position_bias": 0, "distance_bias": 1, "out.weight": 1}
 
     split, weights = getattr(module, "tensor_split", {}), dict(module.named_parameters())
     for name, dim in split.items():
@@ -67,6 +89,8 @@ def layer_shards(layer: nn.Module, prefix: str, config: ModelConfig, rank: int, 
         for part, module in parts.items()
         for name, dim in declared_split(module, config, ranks).items()
     }
+    # Of an adapter's two factors, the one that has the split dimension is split.
+    dims |= {name.removesuffix("weight") + ("lora_a" if dim else "lora_b"): dim for name, dim in dims.items()}
     shards = {}
     for name, weight in layer.named_parameters():
         shape, corner, dim = list(weight.shape), [0] * weight.ndim, dims.get(name)

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from ..configs import ModelConfig
 from ..configs.arithmetic import slice_size
-from ..model import Attention, Block, Context, Embedding, Head, State
+from ..model import Attention, Block, Context, Embedding, Head, Reader, State
+from ..model.mamba import Mamba
 from .mesh import Axis
-from .splits import declared_split
+from .splits import ATTENTIONS, declared_split
 
 with warnings.catch_warnings():
     # It warns of every optional GPU library that is not installed.
@@ -41,13 +42,16 @@ def split_layer(layer: nn.Module, config: ModelConfig, axis: Axis) -> None:
     if isinstance(layer, Block):
         for branch in layer.branches().values():
             _split_branch(branch, config, axis)
-    elif isinstance(layer, Embedding):
-        if not config.clusters:
+    elif not isinstance(layer, Reader):
+        if isinstance(layer, Embedding) and not config.clusters:
             _split_vocabulary(layer, axis)
         _map_output(layer, lambda state: State(*(_own_tokens(x, axis) for x in state if x is not None)))
-    elif isinstance(layer, Head) and not config.clusters:
-        layer.register_forward_pre_hook(lambda _, args: (State(gather_tokens(args[0][0], args[1], axis)), args[1]))
-        layer.combine = partial(_combine_vocabulary, axis=axis)
+    elif not (isinstance(layer, Head) and layer.adaptive):
+        layer.register_forward_pre_hook(lambda _, args: _gather_state(axis, *args))
+        _map_output(layer.replicated, lambda x: x.detach() + (x - x.detach()) / axis.size)
+        if isinstance(layer, Head):
+            layer.combine = partial(_combine_vocabulary, axis=axis)
+            _map_output(layer.widen, lambda logits: _all_gather(logits[None], axis).movedim(0, -2).flatten(-2))
     else:
         layer.register_forward_pre_hook(lambda _, args: (args[0], _own_targets(args[1], axis)))
         _map_output(layer, lambda loss: reduce_from_tensor_model_parallel_region(loss.clone(), axis.group))
@@ -89,7 +93,9 @@ def _split_branch(branch: nn.Module, config: ModelConfig, axis: Axis) -> None:
     for name, linear in list(branch.named_modules()):
         if isinstance(linear, nn.Linear) and split.get(f"{name}.weight") == 1 and linear.bias is not None:
             branch.set_submodule(name, _PartialLinear(linear, axis))
-    if type(branch) is Attention:
+    if type(branch) is Mamba:
+        _map_output(branch.widen, lambda x: _gather(x[None], axis).sum(0))
+    if isinstance(branch, Attention) and type(branch) in ATTENTIONS:
         heads = config.heads // axis.size
         branch.heads = range(axis.rank * heads, (axis.rank + 1) * heads)
         if "k.weight" not in split:
@@ -98,6 +104,11 @@ def _split_branch(branch: nn.Module, config: ModelConfig, axis: Axis) -> None:
         for name in "q_norm", "k_norm":
             if f"{name}.weight" in split:
                 _map_output(branch.get_submodule(f"{name}.widen"), lambda x: _gather(x[None], axis).mean(0))
+
+
+def _gather_state(axis: Axis, state: State, context: Context) -> tuple[State, Context]:
+    hidden_BTD, _, *source = _gather_arguments(axis, state.hidden_BTD, context, state.source_BSD)
+    return State(hidden_BTD, *source), context
 
 
 def _gather_arguments(axis: Axis, x_ND: Tensor, context: Context, source: Tensor | None = None) -> tuple[Any, ...]:
@@ -116,7 +127,9 @@ class _PartialLinear(nn.Linear):
 
     def __init__(self, linear: nn.Linear, axis: Axis) -> None:
         super().__init__(linear.in_features, linear.out_features, device="meta")
-        self.weight, self.bias, self.first = linear.weight, linear.bias, axis.rank == 0
+        self.first = axis.rank == 0
+        for name, weight in linear.named_parameters():
+            setattr(self, name, weight)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias * self.first)

@@ -86,6 +86,11 @@ class Zero:
         return self._zero.loss_scale
 
     @property
+    def ranks_averaged(self) -> int:
+        """Stage 3 can only average gradients over the data ranks, so it is given that many times more."""
+        return self._mesh.data.size if self._stage == 3 else 1
+
+    @property
     def scaler_state(self) -> dict[str, float]:
         """Empty unless the loss scale is dynamic, as in fp16."""
         scaler = self._zero.loss_scaler
@@ -101,8 +106,7 @@ class Zero:
         self._engine.set_gradient_accumulation_boundary(last)
         with self._release_saved_weights():
             loss = self._engine(batch)
-        # Stage 3 can only average over the data ranks.
-        self._engine.backward(loss * scale * (self._mesh.data.size if self._stage == 3 else 1))
+        self._engine.backward(loss * scale * self.ranks_averaged)
         return loss.detach()
 
     def step(self) -> None:

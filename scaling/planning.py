@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..configs import Config, UserError
 from ..configs.arithmetic import flops_per_token, parameters
-from ..configs.derive import divisors, one_of
+from ..configs.fields import divisors, one_of
 from ..configs.gpus import GPUS, find_gpu
 from ..configs.layout import Layout, check_layout, lay_out, works
 from ..configs.memory import GPU_TOKENS, HEADROOM, device_bytes, fullest, is_compiled, weight_bytes

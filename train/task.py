@@ -27,7 +27,7 @@ class NextTokenTask:
 
         others = map(padded, (rows.segments, rows.sources, rows.source_segments))
         numbers = torch.from_numpy(np.arange(size))
-        return Batch._make([padded(rows.inputs), padded(rows.targets, UNSCORED), *others, numbers])
+        return Batch(padded(rows.inputs), padded(rows.targets, UNSCORED), *others, numbers)
 
     def to_device(self, batch: Batch) -> tuple[Batch, torch.Tensor]:
         """The batch, and its count of scored tokens."""

@@ -66,7 +66,7 @@ def test_a_file_reads_the_same_however_it_was_typed(tmp_path, text):
         ("model.heads=0", "model.heads=0"),
         ("optim.lr=nan", "optim.lr=nan"),
         ("model.position=rotary", "'rope', 'alibi'"),
-        ("model.mixer=mamba", "package.module:Class"),
+        ("model.mixer=hyena", "package.module:Class"),
         ("model.width=100 model.heads=3", "model.width=100 cannot be divided among model.heads=3"),
         ("model.heads=4 model.kv_heads=3", "use 1, 2 or 4"),
         ("model.width=60 model.heads=4", "head_size=15 is odd"),
