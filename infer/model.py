@@ -22,6 +22,7 @@ from ..parallel.devices import choose_dtype, gpu_count
 from ..parallel.part import build_part
 from .beams import beam_search
 from .decoding import Decoding
+from .reading import read_tokens
 from .sampling import Sampling
 
 # Tokens of the sources, times beams, that are searched together.
@@ -91,6 +92,23 @@ class Model:
         for ids, new in zip(encoded, found, strict=True):
             # Decoded together, since a token's text may depend on the one before it.
             yield decode(new if ids else []) if translates else decode(ids + new)[len(decode(ids)) :]
+
+    def continue_all(
+        self, prompts: Sequence[list[int]], max_tokens: int | Sequence[int], sampling: Sampling, seeds: Sequence[int]
+    ) -> Iterator[list[int]]:
+        """What follows each of these complete inputs, in order, with the id that ended it if one did."""
+        limits = [max_tokens] * len(prompts) if isinstance(max_tokens, int) else max_tokens
+        for ids, limit, seed in zip(prompts, limits, seeds, strict=True):
+            new = []
+            for token in islice(self.continue_ids(ids, sampling, seed), limit):
+                new.append(token)
+                if token in self._all_ends:
+                    break
+            yield new
+
+    def rewards(self, sequences: Sequence[list[int]]) -> list[float]:
+        """What a reward model gives each of these complete sequences, at its last token."""
+        return [float(row[0, 0]) for row in read_tokens(self.network, sequences, [[len(ids) - 1] for ids in sequences])]
 
     def until_end(self, tokens: Iterator[int]) -> Iterator[int]:
         return takewhile(lambda token: token not in self._all_ends, tokens)
