@@ -3,10 +3,13 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..configs import ModelConfig
 from .context import Context
+from .scan import HUGE, look_back, recall, segment_starts
+from .selective import selective_scan
 
 
 class Mamba(nn.Module):
@@ -34,4 +37,28 @@ class Mamba(nn.Module):
         self.out = nn.Linear(channels, config.width, config.has_bias("out"))
 
     def forward(self, x_BTD: Tensor, context: Context) -> Tensor:
-        raise NotImplementedError
+        (channels, size), taps_KC = self.decay.shape, self.taps.T.float().contiguous()
+        # The state of the scan, then the convolution's last inputs.
+        state = recall(self, context, x_BTD, size + len(taps_KC) - 1, channels)
+        up_BTC = self.up(x_BTD)
+        earlier, past_BKC = look_back(up_BTC, state[:, size:], context)
+        u_BTC = self.taps_bias.float()
+        for x_BTC, tap_C in zip([*earlier, up_BTC], taps_KC, strict=True):
+            u_BTC = u_BTC.addcmul(x_BTC, tap_C)
+        u_BTC = F.silu(u_BTC)
+
+        selected = self.widen(self.select(u_BTC.to(x_BTD.dtype)))
+        step_BTR, b_BTS, c_BTS = selected.split([selected.shape[-1] - 2 * size, size, size], -1)
+        step_BTC = F.softplus(self.step(self.step_norm(step_BTR)).float())
+        starts = segment_starts(context)
+        y_BTC, h_BSC = selective_scan(
+            step_BTC if starts is None else step_BTC.masked_fill(starts, HUGE),
+            step_BTC * u_BTC,
+            self.b_norm(b_BTS).float(),
+            self.c_norm(c_BTS).float(),
+            -self.decay.T.float().contiguous().exp(),
+            state[:, :size] if context.cache else None,
+        )
+        if context.cache:
+            context.cache.states[self] = torch.cat([h_BSC, past_BKC], 1)
+        return self.out((y_BTC.addcmul(u_BTC, self.skip) * F.silu(self.gate(x_BTD))).to(x_BTD.dtype))
