@@ -26,8 +26,9 @@ from manyheads.train import preflight
 from manyheads.train.checkpoints import Checkpoints
 from manyheads.train.machine import open_machine
 from manyheads.train.metrics import Metrics
+from manyheads.train.resume import Start
 from manyheads.train.state import RunState
-from manyheads.train.task import NextTokenTask
+from manyheads.train.task import Task
 from manyheads.train.trainer import Trainer
 
 KEYS = ["model.vocab_size=50257", "data.seq_len=64", "train.batch=2", "train.steps=2M", "train.compile=false"]
@@ -45,8 +46,8 @@ def pauses(config: Config) -> None:
     (config, corpus), run = preflight.check_training(config), Path(config.run.dir)
     run.mkdir()
     with open_machine(config) as machine:
-        task, batches = NextTokenTask(config, corpus.eos_id, machine.mesh.device), RunState().batches(config, corpus)
-        trainer, batch = Trainer(config, machine, task), task.batch(batches.rows(0, range(2)), 2)
+        task, batches = Task(config, corpus, machine, None), RunState().batches(config, corpus)
+        trainer, batch = Trainer(config, machine, task, Start(RunState())), task.batch(batches.rows(0, range(2)), 2)
         checkpoints = Checkpoints(config, corpus, batches, trainer, Metrics(run, {}))
         engine, master = trainer.zero._engine, trainer.zero.master
         moments = {name: torch.rand_like(master) for name in ("exp_avg", "exp_avg_sq")}

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,9 @@ from manyheads.parallel.job import Job
 from manyheads.parallel.part import build_part
 from manyheads.train import evaluate, train
 from manyheads.train.machine import open_machine
-from manyheads.train.task import NextTokenTask
+from manyheads.train.resume import Start
+from manyheads.train.state import RunState
+from manyheads.train.task import Task
 from manyheads.train.trainer import Trainer
 
 DEVICE = claim_device(Job())
@@ -102,7 +105,8 @@ def training(*overrides: str) -> None:
     tokens = torch.randint(config.model.vocab_size, (config.train.batch, config.data.seq_len + 1), device=DEVICE)
     count = tokens[:, 1:].numel()
     with open_machine(config) as machine:
-        trainer, rows = Trainer(config, machine, NextTokenTask(config, 0, DEVICE)), machine.layout.micro_batch
+        task = Task(config, SimpleNamespace(kind="text"), machine, None)
+        trainer, rows = Trainer(config, machine, task, Start(RunState())), machine.layout.micro_batch
         assert rows * machine.layout.micro_batches == len(tokens), "choose a batch that the micro-batch divides"
         batch = Batch(tokens[:, :-1], tokens[:, 1:], rows_B=torch.arange(len(tokens)))
         ours = seconds(lambda: trainer.step(1, batch, 1e-4), 2, 5)

@@ -46,6 +46,8 @@ class Manifest(BaseModel):
     state: dict[str, Any]
     """What else the loop needs to carry on."""
     files: dict[str, File] = {}
+    base: dict[str, File] = {}
+    """Files that identify `model.pretrained`, if the run goes on needing it."""
 
 
 def folder_for(run: Path, step: int) -> Path:
@@ -95,7 +97,7 @@ def read_manifest(folder: Path) -> Manifest:
         manifest = Manifest.model_validate(envelope)
     except ValidationError as error:
         raise Damaged(f"{folder} is damaged: {MANIFEST} has a bad {error.errors()[0]['loc'][0]}") from None
-    if INDEX not in manifest.files or any(Path(name).name != name for name in manifest.files):
+    if INDEX not in manifest.files or any(Path(name).name != name for name in manifest.files | manifest.base):
         raise Damaged(f"{folder} is damaged: {MANIFEST} does not list the checkpoint's own files")
     return manifest
 

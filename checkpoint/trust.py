@@ -8,12 +8,16 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from ..configs import ModelConfig, UserError
+from ..configs import Config, ModelConfig, UserError
 from ..configs.fields import is_plugin
 
 
-def plugins(model: ModelConfig) -> dict[str, str]:
-    return {part: getattr(model, part) for part in ("mixer", "ffn") if is_plugin(getattr(model, part))}
+def plugins(config: Config | ModelConfig) -> dict[str, str]:
+    """The code that a model names, or a whole run, by key."""
+    model = config.model if isinstance(config, Config) else config
+    names = {"model.mixer": model.mixer, "model.ffn": model.ffn}
+    names["rlhf.reward"] = (isinstance(config, Config) and config.rlhf.reward) or ""
+    return {key: name for key, name in names.items() if is_plugin(name)}
 
 
 def find_module(name: str) -> ModuleSpec | None:
@@ -21,25 +25,27 @@ def find_module(name: str) -> ModuleSpec | None:
     return importlib.util.find_spec(name) or PathFinder.find_spec(name, [str(Path.cwd())])
 
 
-def remember_plugins(model: ModelConfig) -> None:
+def remember_plugins(config: Config) -> None:
     """The user has trained with these, so their checkpoints may name them with the same options."""
-    for part in plugins(model):
+    for key, name in plugins(config).items():
         # A compute node's home may be read-only; --trust-code then does the same.
         with suppress(OSError):
-            _marker(model, part).parent.mkdir(parents=True, exist_ok=True)
-            _marker(model, part).touch()
+            _marker(config, key, name).parent.mkdir(parents=True, exist_ok=True)
+            _marker(config, key, name).touch()
 
 
-def require_known_plugins(model: ModelConfig, folder: Path) -> None:
-    for part, name in plugins(model).items():
-        if not _marker(model, part).exists():
+def require_known_plugins(config: Config | ModelConfig, folder: Path) -> None:
+    for key, name in plugins(config).items():
+        if not _marker(config, key, name).exists():
             raise UserError(
-                f"{folder} names the code model.{part}={name}, which you have not trained with; "
+                f"{folder} names the code {key}={name}, which you have not trained with; "
                 "pass --trust-code to import and run it"
             )
 
 
-def _marker(model: ModelConfig, part: str) -> Path:
-    identity = json.dumps([getattr(model, part), getattr(model, f"{part}_options")], sort_keys=True)
+def _marker(config: Config | ModelConfig, key: str, name: str) -> Path:
+    model = config.model if isinstance(config, Config) else config
+    options = {"model.mixer": model.mixer_options, "model.ffn": model.ffn_options}.get(key, key)
+    identity = json.dumps([name, options], sort_keys=True)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache / "manyheads" / "plugins" / hashlib.sha256(identity.encode()).hexdigest()

@@ -172,6 +172,9 @@ class _Layers:
             return
         replaced = {key for key in self._from_presets if key.startswith(("model.", "optim.", "data.noise"))}
         taken = pretrained_values(model, user_path(self.values.get("run.dir", ""))) | {"optim.name": "adamw"}
+        if str(self.values.get("rlhf.method")).lower() in ("dpo", "ppo"):
+            # Noise in the policy would pass for distance from where it started.
+            taken = {key: value for key, value in taken.items() if not key.endswith("dropout")}
         for key in "model.memory", "model.position":
             if str(taken.get(key)) != str(self.values.get(key)):
                 replaced |= self._from_presets.intersection(_LAPSES[key])

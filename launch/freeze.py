@@ -43,7 +43,7 @@ def running_copy() -> Path | None:
 
 
 def _sources(config: Config) -> Sources:
-    own, plugins = own_sources(), plugin_sources(config.model)
+    own, plugins = own_sources(), plugin_sources(config)
     # An installed package with compiled parts looks for its libraries beside itself, so it stays where it is.
     fixed = {name.split("/")[0] for name, path in plugins.items() if path.suffix == ".so" and is_installed(path)}
     plugins = {name: path for name, path in plugins.items() if name.split("/")[0] not in fixed}

@@ -1,6 +1,5 @@
 """Run a rank's rows through its part of the model as micro-batches, with or without a pipeline."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -32,20 +31,14 @@ class Passes:
         parts = self._micro_batches(batch)
         return torch.stack([zero.forward_backward(part, scale, last=part is parts[-1]) for part in parts]).sum()
 
-    @torch.no_grad()
-    def rehearse(self, batch: Batch) -> None:
-        """Run a training batch without gradients, for what the head's objective makes of it."""
-        for micro_batch in self._micro_batches(batch):
-            self.part.network(micro_batch)
-
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         size = self.layout.micro_batch
         runs = [slice(first, first + size) for first in range(0, len(batch.inputs_BT), size)]
         return [Batch._make(None if field is None else field[rows] for field in batch) for rows in runs]
 
     def evaluate(self, batch: Batch) -> Tensor:
-        """Score `evaluation_rows` rows."""
-        return self.part.network(batch)
+        """Score `evaluation_rows` rows, or those of a training batch."""
+        return torch.stack([self.part.network(part) for part in self._micro_batches(batch)]).sum()
 
     def update_copies(self) -> None:
         """Call after the weights changed."""
@@ -62,7 +55,6 @@ class Pipeline(Passes):
         # A schedule keeps its buffers only as long as it stays with training, or with evaluation.
         self._training = self._schedule(config, layout.micro_batch, lambda loss, _: loss * self._scale)
         self._evaluation = self._schedule(for_evaluation(config), self.evaluation_rows // layout.micro_batches, None)
-        self._rehearsal = cache(lambda: self._schedule(config, layout.micro_batch, None))
         self._links = self._find_links()
 
     def train(self, batch: Batch, scale: Tensor, zero: Zero) -> Tensor:
@@ -78,10 +70,6 @@ class Pipeline(Passes):
                 dist.send(weight.grad, peer, self.mesh.pipeline.group)
                 weight.grad = None
         return self._total(losses)
-
-    @torch.no_grad()
-    def rehearse(self, batch: Batch) -> None:
-        self._rehearsal().step(**_tensors(batch))
 
     def evaluate(self, batch: Batch) -> Tensor:
         return self._total(self._evaluation.step(**_tensors(batch)))

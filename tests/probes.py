@@ -18,8 +18,10 @@ from manyheads.configs.memory import rank_memory
 from manyheads.parallel import norms, passes
 from manyheads.train import preflight, train
 from manyheads.train.machine import open_machine
+from manyheads.train.resume import Start
 from manyheads.train.state import RunState
-from manyheads.train.task import NextTokenTask, share
+from manyheads.train.task import share
+from manyheads.train.tasks import make_task
 from manyheads.train.trainer import Trainer
 
 
@@ -29,7 +31,7 @@ def opened(config):
     config, corpus = preflight.check_training(config_from_dict(config))
     with open_machine(config) as machine:
         task, batches, layout = (
-            NextTokenTask(config, corpus.eos_id, machine.mesh.device),
+            make_task(config, corpus, machine),
             RunState().batches(config, corpus),
             machine.layout,
         )
@@ -37,7 +39,7 @@ def opened(config):
         yield (
             config,
             machine,
-            lambda: Trainer(config, machine, task),
+            lambda: Trainer(config, machine, task, Start(RunState())),
             lambda step: task.batch(batches.rows(step, rows), size),
         )
 
@@ -149,7 +151,7 @@ def _memory(config):
         trainer, _, peak = _allocations(make_trainer)
         trainer.step(1, batch(0), 0.01)
         one = torch.ones((), device=machine.mesh.device)
-        rows = trainer.task.to_device(batch(1))[0]
+        rows = trainer.task.prepare(batch(1), trainer.passes)
         if machine.layout.pipeline == 1:
             trainer.zero.forward_backward(rows, one, last=False)
             held = _live_bytes() - before

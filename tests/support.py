@@ -13,6 +13,7 @@ from manyheads.configs import config_from_dict, load_config
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 COMMAND = [sys.executable, "-P", "-m", "manyheads"]
+KINDS = "weights", "first_moments", "second_moments"
 
 # Every weight has a gradient from the first step, and the clip is low enough to act at every step.
 TINY = [
@@ -119,6 +120,19 @@ def assert_same_run(run, reference, tolerance=1e-4, weights=True):
         assert ours.keys() == theirs.keys()
         difference = sum(float((ours[name] - theirs[name]).square().sum()) for name in theirs)
         assert difference**0.5 <= tolerance * sum(float(weight.square().sum()) for weight in theirs.values()) ** 0.5
+
+
+def assert_identical(run, reference):
+    for name in "step", "tokens", "loss", "grad_norm", "lr", "loss_scale":
+        assert column(run, name) == column(reference, name), name
+    assert_same_tensors(checkpoints(run)[-1], checkpoints(reference)[-1])
+
+
+def assert_same_tensors(checkpoint, reference):
+    import torch
+
+    for kind in KINDS:
+        torch.testing.assert_close(read_tensors(checkpoint, kind), read_tensors(reference, kind), rtol=0, atol=0)
 
 
 def wait_until(condition, seconds=120):

@@ -17,12 +17,18 @@ from .trainer import Trainer
 
 class Checkpoints:
     def __init__(
-        self, config: Config, corpus: Corpus, batches: Batches, trainer: Trainer, metrics: Metrics | None
+        self,
+        config: Config,
+        corpus: Corpus,
+        batches: Batches,
+        trainer: Trainer,
+        metrics: Metrics | None,
+        base: dict[str, store.File],
     ) -> None:
         """`metrics` is given on the rank that writes the run's own files."""
         self._config = config.replace({"train.stop_at": None})
         self._corpus, self._batches, self._trainer, self._metrics = corpus, batches, trainer, metrics
-        self._run = Path(config.run.dir)
+        self._run, self._base = Path(config.run.dir), base
         self._saver = Saver(trainer.boxes(replicas=False), trainer.mesh)
         self._files = {**corpus.tokenizer.files(), "config.yaml": to_yaml(self._config).encode()} if metrics else {}
         self._saved_at, self._pruned = time.monotonic(), False
@@ -50,6 +56,7 @@ class Checkpoints:
             tokenizer=self._corpus.tokenizer_fingerprint,
             kept_as=self._kept_as(state.step),
             state=state.model_dump(),
+            base=self._base,
         )
         folder = store.folder_for(self._run, state.step)
         if self._metrics:
@@ -93,7 +100,8 @@ class Checkpoints:
 
     def _note_saved(self) -> None:
         rundir.update_record(self._run, saved=True)
-        pretrained.discard(self._run)
+        if not self._config.keeps_pretrained:
+            pretrained.discard(self._run)
 
     def _kept_as(self, step: int) -> store.KeptAs | None:
         if step == self._config.train.steps:

@@ -29,7 +29,9 @@ _FREE_KEYS = {
 # The model keys that leave the weights their names, shapes and meaning.
 _BRANCHABLE = {"window", "memory", "max_distance", "rope_base", "rope_stretch", "norm_eps", "init"}
 _BRANCHABLE |= {"dropout", "attention_dropout", "ffn_dropout", "mixer_options", "ffn_options"}
-_BRANCHABLE |= {"pretrained", "prompt_prefix"}
+_BRANCHABLE |= {"pretrained", "prompt_prefix", "chat", "image_mean", "image_std"}
+# A branch goes on with the same adapters, and is held to the same model.
+_TUNING = ("lora.rank", "lora.alpha", "lora.targets", "rlhf.method")
 
 
 def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
@@ -47,9 +49,10 @@ def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
     parent = before.run.branch_from
     if parent and config.run.branch_from and Path(parent).is_relative_to(config.run.branch_from):
         config = config.replace({"run.branch_from": parent})
-    pin, named = before.model.pretrained, config.model.pretrained
-    if pin and named and hub.is_pin_of(pin, named):
-        config = config.replace({"model.pretrained": pin})
+    for key in "model.pretrained", "rlhf.reward":
+        pin, named = before.by_key()[key], config.by_key()[key]
+        if pin and named and hub.is_pin_of(pin, named):
+            config = config.replace({key: pin})
 
     changes = {
         key: values
@@ -76,6 +79,11 @@ def as_branch(config: Config, corpus: Corpus, parent: Native) -> Config:
         raise another_tokenizer(corpus, parent.name)
     config = _inherit(config, parent.config)
     require_same_weights(parent.config, config, parent)
+    if lines := [
+        _describe(key, *values) for key, values in _changes(parent.run_config, config).items() if key in _TUNING
+    ]:
+        advice = f"To tune it anew, use model.pretrained={shlex.quote(parent.name)} instead of run.branch_from"
+        raise UserError("\n".join([f"a branch of {parent.name} cannot change how it is tuned:", *lines, advice]))
     if config.train.steps <= (step := parent.manifest.step):
         raise UserError(
             f"train.steps={config.train.steps} ends before the branch begins: {parent.name} is at step {step}, "

@@ -19,6 +19,8 @@ def dry_run(config: Config, ranks: int | None = None) -> dict[str, Any]:
         config, _ = preflight.check_training(config)
     else:
         config, assumptions = assume_vocabulary(config)
+    if config.train.epochs:
+        assumptions.append(f"{config.train.steps:,} steps, as epochs need data.path")
     if config.train.precision == "auto":
         assumptions.append("16-bit weights")
     if not config.train.micro_batch:

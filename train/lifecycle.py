@@ -15,18 +15,20 @@ from ..configs import Config, Interrupted, config_from_dict
 from ..data import Corpus, prefetch
 from ..infer import load
 from ..model import Batch, Network
-from . import continuity, lease, preflight, pretrained, rundir
+from . import continuity, lease, pretrained, rundir
 from .checkpoints import Checkpoints
 from .evaluation import score
 from .loop import loop
 from .machine import Machine, open_machine
 from .metrics import Metrics
 from .progress import Progress
-from .report import Report, sources
+from .records import report_overlong
+from .report import Report, sources, valid_figures
 from .resume import Start, find_start
 from .schedule import last_step_before_decay
 from .state import RunState
-from .task import NextTokenTask, share
+from .task import share
+from .tasks import make_task
 from .trainer import Trainer
 from .versions import record_versions
 from .watchdog import watch
@@ -56,7 +58,7 @@ def carry_on(config: Config, corpus: Corpus, stop: threading.Event) -> dict[str,
             log.warning("%s %s, at step %d; there is nothing to do", run, why, state.step)
 
     result = {"run": str(run), "step": state.step, "tokens": state.tokens, "parameters": parameters}
-    result |= {f"valid_{name}": state.validation.get(name) for name in ("loss", "perplexity", "bits_per_byte")}
+    result |= {"valid_loss": None} | valid_figures(state.validation)
     result["skipped_steps"] = state.skipped
     if config.data.mix:
         result["sources"] = sources(state, state.batches(config, corpus))
@@ -81,31 +83,29 @@ def _train(
             rundir.write_config(config)
             rundir.update_record(run, ending=None)
             store.remove_partials(run)
-            remember_plugins(config.model)
+            remember_plugins(config)
             metrics = stack.enter_context(closing(Metrics(run, state.log_sizes)))
             progress = stack.enter_context(closing(Progress(run, config.train.last_step, config.log.seconds)))
             _announce(config, machine, start, parameters)
-            if start.pretrained:
+            if start.pretrained and not start.checkpoint:
                 pretrained.announce(start.pretrained, corpus)
-            preflight.report_overlong(config, corpus, ["train", "valid"])
-            record_versions(run, config.model, state.step)
+            report_overlong(config, corpus, ["train", "valid"])
+            record_versions(run, config, state.step)
 
-        task, batches = NextTokenTask(config, corpus.eos_id, mesh.device), state.batches(config, corpus)
+        task, batches = make_task(config, corpus, machine, start.pretrained), state.batches(config, corpus)
         rows = share(range(config.train.batch), mesh.data)
 
         def fetch(step: int) -> Batch:
             return task.batch(batches.rows(state.batch_index(step), rows), layout.micro_batch * layout.micro_batches)
 
         stream = stack.enter_context(prefetch(fetch, range(state.step + 1, config.train.last_step + 1)))
-        trainer = Trainer(config, machine, task, fresh=not (start.checkpoint or start.pretrained))
+        trainer = Trainer(config, machine, task, start)
         beat()
-        if start.checkpoint:
-            trainer.load(*start.checkpoint, state)
-        elif start.pretrained:
-            trainer.load_pretrained(start.pretrained, corpus.tokenizer)
+        if start.checkpoint or start.pretrained:
+            trainer.load(start, corpus.tokenizer)
         beat()
 
-        checkpoints = Checkpoints(config, corpus, batches, trainer, metrics)
+        checkpoints = Checkpoints(config, corpus, batches, trainer, metrics, start.base)
         report = Report(config, batches, trainer, (metrics, progress) if metrics and progress else None)
         validate = partial(score, trainer.passes, task, corpus, config, beat)
         ending = loop(config, state, trainer, stream, validate, checkpoints, report, stop, beat)

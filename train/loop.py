@@ -41,7 +41,7 @@ def loop(
 
         skipped = not math.isfinite(outcome.grad_norm)
         state.step, state.tokens, state.skipped = step, state.tokens + outcome.tokens, state.skipped + skipped
-        state.guard.observe(outcome.loss, skipped)
+        state.guard.observe(outcome.loss if trainer.task.steady else 0, skipped)
         state.validation = validate() if step == last or is_multiple(step, config.eval.every) else {}
         with record_function("logging"):
             report(state, outcome, seconds)

@@ -14,8 +14,9 @@ _BRIEF_UP_TO = 512
 _MOMENTUM_STEPS = 1000
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalise(stack: Tensor, dtype: torch.dtype) -> Tensor:
     """Push each matrix's singular values towards 1, in place, computing in `dtype`."""
+    matrices = stack.view(-1, *stack.shape[-2:])
     wide, brief = matrices.shape[1] <= matrices.shape[2], min(matrices.shape[1:]) <= _BRIEF_UP_TO
     for batch in matrices.split(max(1, MUON_BATCH // matrices[0].numel())):
         norms = _norms(batch)
@@ -32,7 +33,7 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
             factor = factor if scale is None else factor.mul_(scale)
             x = factor @ x if wide else x @ factor
         batch.copy_(x)
-    return matrices
+    return stack
 
 
 def _norms(matrices: Tensor) -> Tensor:
@@ -46,4 +47,4 @@ def momentum_at(update: int, final: float) -> float:
 
 def update_scale(shape: torch.Size) -> float:
     """Brings an orthogonal matrix to the root mean square of AdamW's updates, about 0.2 (Liu et al., 2025)."""
-    return 0.2 * max(shape) ** 0.5
+    return 0.2 * max(shape[-2:]) ** 0.5

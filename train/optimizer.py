@@ -13,6 +13,8 @@ from torch.profiler import record_function
 
 from ..checkpoint.boxes import Boxes, boxes_of
 from ..configs import Config
+from ..model.experts import Experts
+from ..model.init import is_table
 from ..parallel.exchange import Exchange
 from ..parallel.mesh import Mesh
 from ..parallel.norms import LayerNorms
@@ -42,13 +44,17 @@ class _Group(NamedTuple):
 
 def rule_for(shard: Shard, part: Part, config: Config) -> Rule:
     optim, name = config.optim, shard.name
-    if name.startswith("embedding."):
-        makes_logits = name in part.network.shared.values()
+    if is_table(name):
+        makes_logits = name.startswith("embedding.tokens.") and name in part.network.shared.values()
         return Rule(False, optim.embedding_lr_scale, optim.weight_decay if makes_logits else 0)
-    linear = isinstance(part.network.get_submodule(name.rpartition(".")[0]), nn.Linear)
-    if optim.name == "muon" and linear and len(shard.whole) == 2:
+    module = part.network.get_submodule(name.rpartition(".")[0])
+    in_block = not name.startswith(("embedding.", "head."))
+    if optim.name == "muon" and in_block and isinstance(module, nn.Linear | Experts) and len(shard.whole) > 1:
         return Rule(True, 1, optim.weight_decay, (*shard.whole, -1 if shard.dim is None else shard.dim))
-    return Rule(False, 1, optim.weight_decay if len(shard.whole) > 1 else 0)
+    spared = name.endswith(("mixer.decay", "mixer.distance_bias")) or (
+        isinstance(module, nn.Embedding) and not in_block
+    )
+    return Rule(False, 1, 0 if spared or len(shard.whole) < 2 else optim.weight_decay)
 
 
 class Optimizer(torch.optim.Optimizer):

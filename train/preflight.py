@@ -1,6 +1,6 @@
 """Everything that can be checked before torch is imported, a rank is started or a job is queued."""
 
-import logging
+import math
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -8,13 +8,15 @@ from typing import NamedTuple
 from ..checkpoint import store, trust
 from ..checkpoint.source import Native, Source, open_source
 from ..configs import Config, Overrides, UserError, config_from_dict
+from ..configs.derive import derive
 from ..configs.fields import DERIVED, user_path
 from ..configs.layout import check_layout, fewest_ranks
 from ..configs.load import keys_of
 from ..data import Corpus, open_corpus
 from . import continuity, demo, pretrained, rundir
-
-log = logging.getLogger("manyheads")
+from .records import RLHF_KINDS, fit_to_records, form_of
+from .rewards import check_reward
+from .state import RunState
 
 # What a run stored for its evaluations gives way to a length that is asked for.
 _GIVE_WAY = {
@@ -40,6 +42,9 @@ def check_training(config: Config) -> tuple[Config, Corpus]:
     rundir.check_usable(run)
     config, corpus = open_data(config)
     corpus.require_training()
+    if epochs := config.train.epochs:
+        steps = math.ceil(epochs * RunState().batches(config, corpus).rows_per_epoch / config.train.batch)
+        config = derive(config.replace({"train.steps": steps, "train.epochs": None}))
     config = config.replace({"run.dir": str(run)})
     if config.run.branch_from:
         config = config.replace({"run.branch_from": _absolute(config.run.branch_from)})
@@ -51,25 +56,30 @@ def check_training(config: Config) -> tuple[Config, Corpus]:
         config = continuity.as_branch(config, corpus, Native(str(folder), folder))
     elif pretrained.is_needed(config):
         config = pretrained.check(config, corpus)
-    return config, corpus
+    if config.keeps_pretrained and not config.model.pretrained:
+        key = f"lora.rank={config.lora.rank}" if config.lora.rank else f"rlhf.method={config.rlhf.method}"
+        raise UserError(f"{key} tunes a model that is already trained; name it with model.pretrained")
+    return check_reward(config, corpus) if config.rlhf.method == "ppo" else config, corpus
 
 
 def check_weights(config: Config) -> None:
-    """What a dry run leaves out of `check_training`, as it may take time: the download, and the names to freeze."""
+    """What a dry run leaves out of `check_training`, as it may take time: the download, and weights' names."""
     if config.train.freeze:
         from ..parallel.freezing import frozen_names  # Only the model knows its names, and it needs torch.
 
         frozen_names(config)
+    if config.lora.targets:
+        from ..model import Network, adapters
+
+        adapters.adapted_names(Network(config.model), config.lora)
     pretrained.fetch(config)
 
 
 def check_evaluation(model: str | Path, overrides: Overrides, trust_code: bool) -> Evaluation:
     source = open_source(model)
-    trained = source.config
-    if not trust_code:
-        trust.require_known_plugins(trained.model, source.folder)
+    trained = source.run_config if isinstance(source, Native) else source.config
     # How the run was laid out, and how much it scored along the way, do not bind an evaluation.
-    kept = {name: values for name, values in trained.to_dict().items() if name in ("data", "model")}
+    kept = {name: values for name, values in trained.to_dict().items() if name in ("data", "model", "rlhf")}
     kept["run"] = {"dir": str(source.folder), "seed": trained.run.seed}
     kept["data"] = {key: value for key, value in kept["data"].items() if not key.startswith("cache_")}
     kept["train"] = {"batch": trained.train.batch, "precision": trained.train.precision, "compile": False}
@@ -81,19 +91,49 @@ def check_evaluation(model: str | Path, overrides: Overrides, trust_code: bool) 
     check_layout(config, fewest_ranks(config))
     continuity.require_same_weights(trained, config, source)
     config, corpus = _open_corpus(config)
+    if trained.model.head == "reward":
+        config = config.replace({"rlhf.method": "reward"})
+    elif (
+        config.rlhf.method != "ppo"
+        or corpus.kind == "text"
+        or (corpus.kind == "chats" and "data.path" in keys_of(overrides))
+    ):
+        # A policy is also a language model.
+        method = config.rlhf.method if corpus.kind in RLHF_KINDS["dpo"] else None
+        config = config.replace({"rlhf.method": method, "rlhf.reward": None})
+    if not trust_code:
+        trust.require_known_plugins(config, source.folder)
+    config = fit_to_records(config, corpus)
+    _require_same_head(trained, config, corpus, source)
     if pretrained.added_tokens(source, corpus):
         raise continuity.another_tokenizer(corpus, source.name)
-    return Evaluation(source, corpus, config)
+    return Evaluation(source, corpus, check_reward(config, corpus) if config.rlhf.method == "ppo" else config)
+
+
+def _require_same_head(trained: Config, config: Config, corpus: Corpus, source: Source) -> None:
+    before, model, path = trained.model, config.model, corpus.datasets[0].path
+    if (before.head, before.architecture) != (model.head, model.architecture):
+        raise UserError(f"{source.name} has no head for the records of {path}; train it on such records first")
+    if config.keeps_pretrained and config.rlhf.method != trained.rlhf.method:
+        raise UserError(f"{source.name} was not tuned by rlhf.method={config.rlhf.method}, so it has no reference")
+    if model.labels not in (before.labels, tuple(map(str, range(len(before.labels))))):
+        raise UserError(
+            f"{path} has the classes {list(model.labels)!r:.200}, but {source.name} {list(before.labels)!r:.200}"
+        )
+    if config.data.noise and model.vocab_size < corpus.model_vocabulary(form_of(config, corpus)):
+        raise UserError(f"{source.name} has no embeddings for the tokens that data.noise={config.data.noise} puts in")
 
 
 def open_data(config: Config) -> tuple[Config, Corpus]:
     config, corpus = _open_corpus(config)
-    if config.model.vocab_size == DERIVED or (config.model.pretrained and config.model.vocab_size < corpus.vocab_size):
-        config = config.with_vocabulary(corpus.vocab_size)
-    if config.model.vocab_size < corpus.vocab_size:
+    config = fit_to_records(config, corpus)
+    size = corpus.model_vocabulary(form_of(config, corpus))
+    if config.model.vocab_size == DERIVED or (config.model.pretrained and config.model.vocab_size < size):
+        config = config.with_vocabulary(size)
+    if config.model.vocab_size < size:
         raise UserError(
-            f"model.vocab_size={config.model.vocab_size} is smaller than the data's vocabulary of "
-            f"{corpus.vocab_size}; leave it unset"
+            f"model.vocab_size={config.model.vocab_size} is smaller than the data's vocabulary of {size}; "
+            "leave it unset"
         )
     return config, corpus
 
@@ -110,35 +150,7 @@ def _open_corpus(config: Config) -> tuple[Config, Corpus]:
         raise UserError(f"data.mix names one dataset twice: {', '.join(config.data.sources)}")
     config = config.replace({"data.mix": sources} if config.data.mix else {"data.path": next(iter(sources))})
     corpus = open_corpus(sources, cache_dir=config.data.cache_dir, cache_gib=config.data.cache_gib)
-    return _fit_to_records(config, corpus), corpus
-
-
-def _fit_to_records(config: Config, corpus: Corpus) -> Config:
-    model, path = config.model, corpus.datasets[0].path
-    if corpus.kind == "text":
-        if model.encoder_blocks:
-            raise UserError(f"an encoder-decoder needs source and target records, but {path} holds plain text")
-        return config
-    if not model.encoder_blocks:
-        raise UserError(f"{path} holds source and target pairs, which need an encoder-decoder such as `transformer`")
-    if config.data.source_len == DERIVED:
-        source_len = corpus.source_len(config.data.seq_len)
-        longest = model.max_positions if model.position == "learned" else source_len
-        config = config.replace({"data.source_len": min(source_len, longest)})
-    # This refuses rows that no pair fits.
-    corpus.overlong(config.data.seq_len, config.data.source_len)
-    return config
-
-
-def report_overlong(config: Config, corpus: Corpus, splits: list[str]) -> int:
-    """Warn of the pairs of these splits that fit no row, and count them."""
-    data = config.data
-    counts = corpus.overlong(data.seq_len, data.source_len)
-    counts = {split: counts[split] for split in splits if split in counts and counts[split][0]}
-    for split, (count, total) in counts.items():
-        lengths = f"data.source_len={data.source_len} or data.seq_len={data.seq_len}"
-        log.warning(f"warning: {count:,} of {total:,} {split} pairs are longer than {lengths}, and are left out")
-    return sum(count for count, _ in counts.values())
+    return config, corpus
 
 
 def _absolute(path: str) -> str:
@@ -147,7 +159,7 @@ def _absolute(path: str) -> str:
 
 def _check_plugins(config: Config) -> None:
     """Without importing them, which would import torch."""
-    for part, name in trust.plugins(config.model).items():
+    for key, name in trust.plugins(config).items():
         package = name.partition(":")[0].partition(".")[0]
         if not trust.find_module(package):
-            raise UserError(f"model.{part}={name}: there is no module {package}; install it, or put it on PYTHONPATH")
+            raise UserError(f"{key}={name}: there is no module {package}; install it, or put it on PYTHONPATH")

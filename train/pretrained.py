@@ -3,48 +3,56 @@
 import logging
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from ..checkpoint import store
-from ..checkpoint.source import Imported, Source, open_source
+from ..checkpoint.source import KEPT, KEPT_NAME, Imported, Native, Source, open_kept, open_source
 from ..configs import Config, UserError
 from ..data import Corpus
 from . import continuity
+from .records import GENERATOR_KEYS
 
 log = logging.getLogger("manyheads")
 
-# A submitted run keeps the model in this folder until it has a checkpoint, with a file that names it.
-_KEPT, _NAME = "pretrained", "manyheads-source"
-
 
 def is_needed(config: Config) -> bool:
-    """A run that has saved, or that branches, has its weights from a checkpoint."""
-    return bool(config.model.pretrained) and not (
-        config.run.branch_from or store.list_checkpoints(Path(config.run.dir))
-    )
+    """A run that has saved, or that branches, has its weights from a checkpoint, unless it keeps the model."""
+    started = config.run.branch_from or store.list_checkpoints(Path(config.run.dir))
+    return bool(config.model.pretrained) and (config.keeps_pretrained or not started)
 
 
 def source_of(config: Config) -> Source:
-    name = config.model.pretrained
+    name, parent = config.model.pretrained, config.run.branch_from
     assert name
-    return replace(open_source(Path(config.run.dir, _KEPT)), name=name) if _is_kept(config) else open_source(name)
+    kept = open_kept(Path(config.run.dir), name) or (parent and open_kept(Path(parent).parent.parent, name))
+    return kept or open_source(name)
 
 
 def check(config: Config, corpus: Corpus) -> Config:
     """The config, with a run's name replaced by that of its newest checkpoint."""
     source = source_of(config)
     model, before = config.model, source.config
-    if added_tokens(source, corpus) and model.clusters:
-        raise UserError(f"{corpus.datasets[0].path} adds tokens, but the adaptive tables of {source.name} cannot grow")
-    if model.vocab_size > before.model.vocab_size and not model.clusters:
-        before = before.replace({"model.vocab_size": model.vocab_size})
+    grows = added_tokens(source, corpus) or (model.reads_text and model.vocab_size > before.model.vocab_size)
+    if grows and (model.clusters or config.keeps_pretrained):
+        fixed = "adaptive tables" if model.clusters else "embeddings, under LoRA, DPO or PPO,"
+        raise UserError(f"{corpus.datasets[0].path} adds tokens to {source.name}, whose {fixed} cannot grow")
+    if config.keeps_pretrained and model.predicts_tokens and not before.model.predicts_tokens:
+        raise UserError(f"LoRA, DPO and PPO need a model that predicts tokens, and {source.name} has another head")
+    # The records choose the head, and whether ELECTRA has its generator.
+    free = ["model.head", "model.labels", *["model.vocab_size"] * bool(grows or not model.reads_text)]
+    free += ["model.architecture", *GENERATOR_KEYS] * (
+        before.model.head == "replaced" and before.model.architecture != model.architecture
+    )
+    free += ["model.pooler"] * (before.model.pooler is None)
+    before = before.replace({key: getattr(model, key.removeprefix("model.")) for key in free})
     continuity.require_same_weights(before, config, source)
     return config.replace({"model.pretrained": source.name})
 
 
 def added_tokens(source: Source, corpus: Corpus) -> int:
     """How many tokens the data's tokenizer has after all of the model's own. Any other difference is refused."""
+    if not source.config.model.reads_text:
+        return 0
     if isinstance(source, Imported) and not source.has_tokenizer:
         return max(0, corpus.vocab_size - source.config.model.vocab_size)
     if corpus.tokenizer_fingerprint == source.tokenizer.fingerprint:
@@ -63,36 +71,36 @@ def fetch(config: Config) -> None:
 
 def keep_with_run(config: Config) -> None:
     """Link or copy the model into the run, so that a job needs neither the hub, nor its cache, nor the folder."""
-    if not is_needed(config) or _is_kept(config):
-        return
-    source, kept = source_of(config), Path(config.run.dir, _KEPT)
-    discard(Path(config.run.dir))
+    if is_needed(config) and not open_kept(Path(config.run.dir), config.model.pretrained or ""):
+        source = source_of(config)
+        discard(Path(config.run.dir))
+        _keep(source, Path(config.run.dir, KEPT))
+
+
+def _keep(source: Source, kept: Path) -> None:
     if kept.exists():
-        raise UserError(f"{kept} is where a submitted run keeps its model.pretrained; move that, or choose a run.dir")
+        raise UserError(f"{kept} is where a run keeps its model.pretrained; move that, or choose a run.dir")
     kept.mkdir()
-    (kept / _NAME).touch()
+    (kept / KEPT_NAME).touch()
     for name in source.files():
         try:
             os.link((source.folder / name).resolve(), kept / name)
         except OSError:  # Another file system, or another owner.
             shutil.copyfile(source.folder / name, kept / name)
             store.sync(kept / name)
-    store.write_durably(kept / _NAME, os.fsencode(source.name))
+    if isinstance(source, Native) and source.run_config.lora.rank:
+        _keep(source.base, kept / KEPT)
+    store.write_durably(kept / KEPT_NAME, os.fsencode(source.name))
 
 
 def discard(run: Path) -> None:
-    if (run / _KEPT / _NAME).exists():
-        shutil.rmtree(run / _KEPT)
+    if (run / KEPT / KEPT_NAME).exists():
+        shutil.rmtree(run / KEPT)
 
 
 def announce(source: Source, corpus: Corpus) -> None:
     log.info(f"starting from the weights of {source.name}")
-    if isinstance(source, Imported) and not source.has_tokenizer:
+    if isinstance(source, Imported) and not source.has_tokenizer and source.config.model.reads_text:
         log.warning(f"warning: {source.name} has no tokenizer, so nothing shows that the data's is the right one")
     if added := added_tokens(source, corpus):
         log.info(f"the data's tokenizer adds {added:,} tokens, whose rows start from those of their old spelling")
-
-
-def _is_kept(config: Config) -> bool:
-    marker = Path(config.run.dir, _KEPT, _NAME)
-    return marker.exists() and os.fsdecode(marker.read_bytes()) == config.model.pretrained

@@ -45,8 +45,9 @@ class Progress(logging.Handler):
             parts.append(f"MFU {row['mfu']:.1%}")
         if self._steps_seen > 1:
             parts.append(f"{timedelta(seconds=round((self._last_step - step) * self._step_seconds))} left")
-        if "valid_loss" in row:
-            parts.append(f"valid loss {row['valid_loss']:.4f}")
+        for name in "reward", "kl", "valid_loss", "valid_accuracy", "valid_reward":
+            if name in row:
+                parts.append(f"{name.replace('_', ' ')} {row[name]:.4f}")
         line = "  ".join(parts)
         if self._live:
             self._live.update(Text(line, no_wrap=True, overflow="ellipsis"))

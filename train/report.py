@@ -11,6 +11,7 @@ from ..configs.arithmetic import flops_per_token
 from ..data import Batches
 from ..parallel.devices import peak_flops
 from .checkpoints import is_multiple
+from .evaluation import COUNTS
 from .metrics import Metrics
 from .progress import Progress
 from .state import RunState
@@ -26,9 +27,13 @@ class Report:
         """All ranks take part, and the one with `outputs` writes."""
         self._config, self._batches, self._trainer, self._outputs = config, batches, trainer, outputs
         peak = peak_flops(trainer.mesh.device)
-        self._mfu_per_speed = (
-            peak and flops_per_token(config.model, config.data.seq_len) / peak / trainer.mesh.world.size
+        flops = (
+            config.train.batch
+            * config.data.seq_len
+            * flops_per_token(config.model, config.data.seq_len, config.target_len)
         )
+        # Adapters need fewer FLOPs than that, and a reference or sampling more.
+        self._ideal_seconds = peak and not config.keeps_pretrained and flops / peak / trainer.mesh.world.size
 
     def __call__(self, state: RunState, outcome: Outcome, seconds: float) -> None:
         optimizer, extra = self._trainer.optimizer, {}
@@ -36,6 +41,10 @@ class Report:
             extra = {
                 "layer_weight_norm": optimizer.weight_norms(),
                 "layer_grad_norm": optimizer.gradient_norms,
+                "expert_load": {
+                    block: {str(n): x for n, x in enumerate(shares)}
+                    for block, shares in self._trainer.balance.shares.items()
+                },
             }
         if not self._outputs:
             return
@@ -48,8 +57,11 @@ class Report:
             "seconds": seconds,
             "tokens_per_s": outcome.tokens / seconds,
         }
-        if self._mfu_per_speed:
-            row["mfu"] = row["tokens_per_s"] * self._mfu_per_speed
+        row |= outcome.figures
+        if shares := self._trainer.balance.shares:
+            row["busiest_expert"] = max(map(max, shares.values())) * self._config.model.experts
+        if self._ideal_seconds:
+            row["mfu"] = self._ideal_seconds / seconds
         if self._trainer.mesh.device.type == "cuda":
             row["memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
         if self._trainer.zero.scaler_state:
@@ -58,13 +70,16 @@ class Report:
             row["skipped"] = state.skipped
             log.warning("step %d is skipped, as its gradients are not finite (%d so far)", state.step, state.skipped)
         if state.validation:
-            row["valid_loss"] = state.validation["loss"]
-            row |= {f"valid_{name}": state.validation[name] for name in ("perplexity", "bits_per_byte")}
+            row |= valid_figures(state.validation)
             if self._config.data.mix:
                 row["sources"] = sources(state, self._batches)
         metrics, progress = self._outputs
         metrics.write(row, extra)
         progress.update(row)
+
+
+def valid_figures(scores: dict[str, Any]) -> dict[str, Any]:
+    return {f"valid_{name}": value for name, value in scores.items() if name not in (*COUNTS, "sources")}
 
 
 def sources(state: RunState, batches: Batches) -> dict[str, dict[str, Any]]:

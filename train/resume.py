@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..checkpoint import store
-from ..checkpoint.source import Source
-from ..configs import Config, UserError
+from ..checkpoint.source import Source, verify_base
+from ..configs import Config, UserError, hub
 from ..data import Corpus
 from ..parallel.mesh import Mesh
 from . import pretrained, rundir
@@ -20,9 +20,28 @@ class Start(NamedTuple):
     checkpoint: tuple[Path, store.Manifest] | None = None
     resumed: bool = False
     pretrained: Source | None = None
+    """Given if there is no checkpoint, or if the run keeps it."""
+    base: dict[str, store.File] = {}  # noqa: RUF012
+    """What identifies a model that is kept."""
 
 
 def find_start(config: Config, corpus: Corpus, mesh: Mesh) -> Start:
+    start = _find_checkpoint(config, corpus, mesh)
+    if not config.model.pretrained or (start.checkpoint and not config.keeps_pretrained):
+        return start
+    # A commit on the hub can always be fetched again, but a run may prune its checkpoint.
+    if config.keeps_pretrained and not hub.is_pinned(config.model.pretrained):
+        mesh.on_first(lambda: pretrained.keep_with_run(config))
+    source, ranks = pretrained.source_of(config), (mesh.rank, mesh.world.size)
+    if start.checkpoint:
+        manifest = start.checkpoint[1]
+        mesh.on_all(lambda: verify_base(source, manifest, *ranks))
+        return start._replace(pretrained=source, base=manifest.base)
+    mesh.on_all(lambda: source.verify(*ranks))
+    return start._replace(pretrained=source, base=mesh.on_first(source.identity) if config.keeps_pretrained else {})
+
+
+def _find_checkpoint(config: Config, corpus: Corpus, mesh: Mesh) -> Start:
     """The run's newest good checkpoint; failing any, the one it branches from, or its beginning."""
     run = Path(config.run.dir)
     folders, has_saved = mesh.on_first(lambda: (store.list_checkpoints(run), rundir.read_record(run).get("saved")))
@@ -46,10 +65,7 @@ def find_start(config: Config, corpus: Corpus, mesh: Mesh) -> Start:
         folder = Path(config.run.branch_from)
         manifest = _verified(folder, mesh)
         return Start(starting_state(config, corpus, manifest), (folder, manifest))
-    source = pretrained.source_of(config) if config.model.pretrained else None
-    if source:
-        mesh.on_all(lambda: source.verify(mesh.rank, mesh.world.size))
-    return Start(starting_state(config, corpus, None), pretrained=source)
+    return Start(starting_state(config, corpus, None))
 
 
 def _verified(folder: Path, mesh: Mesh) -> store.Manifest:

@@ -8,6 +8,7 @@ from ..checkpoint.store import Manifest
 from ..configs import Config, config_from_dict
 from ..data import Batches, Corpus
 from .guard import Guard
+from .records import form_of
 
 
 class RunState(BaseModel):
@@ -19,6 +20,7 @@ class RunState(BaseModel):
     remembered: int = 0
     """Tokens of each stream in the memory."""
     loss_scaler: dict[str, Any] = {}
+    expert_shares: dict[str, list[float]] = {}
     guard: Guard = Guard()
     validation: dict[str, Any] = {}
     """The scores at this step, if it was evaluated."""
@@ -42,6 +44,7 @@ class RunState(BaseModel):
             origin=self.origin,
             streams=config.model.memory > 0,
             source_len=config.data.source_len,
+            form=form_of(config, corpus),
         )
 
     def batch_index(self, step: int) -> int:
@@ -65,6 +68,7 @@ def starting_state(config: Config, corpus: Corpus, parent: Manifest | None) -> R
         # The moments of one optimizer mean nothing to the other, and a frozen weight has none.
         updates=state.updates if all(before[key] == now[key] for key in ("optim.name", "train.freeze")) else 0,
         loss_scaler=state.loss_scaler,
+        expert_shares=state.expert_shares,
         origin=state.position,
         batch_offset=skipped_batches - state.step,
     )

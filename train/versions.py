@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..checkpoint.trust import find_module, plugins
-from ..configs import ModelConfig
+from ..configs import Config
 from ..configs.load import RUN_MARKER
 from . import rundir
 
@@ -23,13 +23,13 @@ Sources = dict[str, Path]
 _LIBRARIES = ("torch", "deepspeed", "megatron-core", "numpy")
 
 
-def record_versions(run: Path, model: ModelConfig, step: int) -> None:
+def record_versions(run: Path, config: Config, step: int) -> None:
     """Add to the run's record the code that trains it after `step`, unless that is the same as before."""
     now = {"manyheads": digest(own_sources()), "python": platform.python_version()}
     for library in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
             now[library] = importlib.metadata.version(library)
-    if code := {name: path for name, path in plugin_sources(model).items() if path.suffix == ".py"}:
+    if code := {name: path for name, path in plugin_sources(config).items() if path.suffix == ".py"}:
         now["plug-ins"] = digest(code)
 
     # Steps after the checkpoint are trained again, so what trained them no longer counts.
@@ -55,10 +55,10 @@ def own_sources() -> Sources:
     return {name: path for package in names for name, path in _files(package)}
 
 
-def plugin_sources(model: ModelConfig) -> Sources:
+def plugin_sources(config: Config) -> Sources:
     """The plug-ins' packages, and the modules beside them that they import. None of it is run."""
     sources: Sources = {}
-    pending = [name.partition(":")[0].partition(".")[0] for name in plugins(model).values()]
+    pending = [name.partition(":")[0].partition(".")[0] for name in plugins(config).values()]
     seen = {"manyheads", *pending}
     while pending:
         for name, path in _files(pending.pop()):

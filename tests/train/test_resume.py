@@ -8,10 +8,13 @@ import pytest
 import torch
 from support import (
     ADAPTIVE,
+    KINDS,
     ROOT,
     TRANSFORMER,
     XL,
+    assert_identical,
     assert_same_run,
+    assert_same_tensors,
     checkpoints,
     column,
     manyheads,
@@ -26,19 +29,6 @@ from manyheads.configs import Diverged, UserError, load_config
 from manyheads.data import describe
 from manyheads.train import train
 from manyheads.train.inspection import batch_text
-
-KINDS = "weights", "first_moments", "second_moments"
-
-
-def assert_identical(run, reference):
-    for name in "step", "tokens", "loss", "grad_norm", "lr", "loss_scale":
-        assert column(run, name) == column(reference, name), name
-    assert_same_tensors(checkpoints(run)[-1], checkpoints(reference)[-1])
-
-
-def assert_same_tensors(checkpoint, reference):
-    for kind in KINDS:
-        torch.testing.assert_close(read_tensors(checkpoint, kind), read_tensors(reference, kind), rtol=0, atol=0)
 
 
 @pytest.mark.slow
