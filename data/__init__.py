@@ -7,7 +7,7 @@ from .batches import Batches
 from .corpus import Corpus, open_corpus
 from .dataset import Dataset, describe, dump, is_dataset
 from .prefetching import prefetch
-from .rows import UNSCORED, Rows
+from .rows import UNSCORED, Form, Rows
 from .tokenizer import Tokenizer, load_tokenizer
 from .validation import Validation
 
@@ -20,6 +20,7 @@ __all__ = [
     "Batches",
     "Corpus",
     "Dataset",
+    "Form",
     "Rows",
     "Tokenizer",
     "Validation",

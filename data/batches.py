@@ -3,18 +3,20 @@
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
+
 from ..configs import UserError
 from .corpus import Corpus
-from .order import Cursor, Mixture, PackedCursor, Streams
-from .packing import Packing
-from .rows import Rows, fill_pairs, fill_text
+from .order import Cursor, Mixture, PackedCursor, Streams, row_keys
+from .rows import AS_STORED, Form, Rows
+from .running import RunningText
 
 
 class Batches:
     """The training batches of a run.
 
     With `streams`, each row of a batch continues the text of that row in the batch before.
-    Pairs are packed, and `source_len` is by default `corpus.source_len(seq_len)`.
+    Records other than text are packed. For pairs, `source_len` is by default `corpus.source_len(seq_len)`.
     `origin` is a `position` of another run, from which each dataset continues.
     """
 
@@ -28,20 +30,21 @@ class Batches:
         origin: dict[str, Any] | None = None,
         streams: bool = False,
         source_len: int | None = None,
+        form: Form = AS_STORED,
     ) -> None:
         corpus.require_training()
-        self._corpus, self._datasets, self._seq_len, self._batch = corpus, corpus.trained, seq_len, batch
+        self._corpus, self._datasets, self._batch = corpus, corpus.trained, batch
+        self._seed, self._form = seed, form
         self._inherited = origin["sources"] if origin else {}
         self._mixture = Mixture(list(corpus.identity.values()))
         self._dealt = origin["dealt"] if origin and origin["mix"] == corpus.identity else 0
         saved = [(dataset.tokens, self._inherited.get(dataset.fingerprint, {})) for dataset in self._datasets]
-        self._source_len = corpus.source_side(seq_len, source_len, streams)
-        if self._source_len:
-            corpus.overlong(seq_len, self._source_len)
-            widths = self._source_len, seq_len
-            self._packings = [Packing(*dataset.catalogs["train"].table, widths) for dataset in self._datasets]
+        self._layout = layout = corpus.layout(seq_len, source_len, form, streams)
+        if not isinstance(layout, RunningText):
+            corpus.overlong(seq_len, source_len, form)
+            self._packings = [layout.packing(dataset, "train") for dataset in self._datasets]
             self._cursors = [
-                PackedCursor.resume(state, size, len(packing), widths, seed)
+                PackedCursor.resume(state, size, len(packing), layout.widths, seed)
                 for (size, state), packing in zip(saved, self._packings, strict=True)
             ]
         elif streams:
@@ -49,12 +52,19 @@ class Batches:
             # Whole weights that add up to the batch deal every batch alike.
             self._mixture, self._dealt = Mixture(counts), self._dealt // batch * batch
             self._cursors = [
-                Streams.resume(state, size, seq_len, seed, count)
+                Streams.resume(state, size, layout.width, seed, count)
                 for (size, state), count in zip(saved, counts, strict=True)
             ]
         else:
-            self._cursors = [Cursor.resume(state, size, seq_len, seed) for size, state in saved]
+            self._cursors = [Cursor.resume(state, size, layout.width, seed) for size, state in saved]
         self._dealt_to = self._mixture.counts(self._dealt)
+
+    @property
+    def rows_per_epoch(self) -> float:
+        """The rows that make one pass over the training data, of all the datasets together."""
+        if isinstance(self._layout, RunningText):
+            return sum(dataset.tokens for dataset in self._datasets) / self._layout.width
+        return float(sum(map(len, self._packings)))
 
     def _share_streams(self) -> list[int]:
         counts = self._mixture.counts(self._batch)
@@ -72,15 +82,19 @@ class Batches:
         for place, row in enumerate(rows):
             source, before = self._mixture.locate(first + row)
             drawn[source][place] = before - self._dealt_to[source]
-        result = Rows.blank(len(rows), self._corpus.eos_id, self._seq_len, self._source_len)
+        layout, keys = self._layout, row_keys(self._seed, first + np.array(rows, np.int64))
+        result = layout.blank(len(rows))
         for source, numbers in drawn.items():
-            cursor, dataset = self._cursors[source], self._datasets[source]
-            if isinstance(cursor, PackedCursor):
-                pairs = self._packings[source].pairs(*cursor.locate(numbers.values()))
-                fill_pairs(result, dataset.splits["train"], dataset.catalogs["train"], list(numbers), pairs)
+            cursor: Any = self._cursors[source]
+            dataset = self._datasets[source]
+            if isinstance(layout, RunningText):
+                layout.fill(result, dataset.splits["train"], {at: cursor.ranges(row) for at, row in numbers.items()})
             else:
-                fill_text(result, dataset.splits["train"], {at: cursor.ranges(row) for at, row in numbers.items()})
-        return result
+                held = self._packings[source].records(*cursor.locate(numbers.values()))
+                layout.fill(result, dataset, "train", np.array(list(numbers))[held.row], held, keys)
+        if isinstance(layout, RunningText) and self._form.noise:
+            return layout.with_noise(result.targets, keys)
+        return result._replace(keys=keys) if self._form.answer_room else result
 
     def position(self, index: int) -> dict[str, Any]:
         """Where every source stands after `index` batches, as JSON."""

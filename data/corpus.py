@@ -6,7 +6,11 @@ from fractions import Fraction
 
 from ..configs import UserError
 from .dataset import Dataset
+from .layouts import LAYOUTS, Layout, Prompts
+from .manifest import PROMPTED
 from .packing import fits
+from .rows import AS_STORED, Form
+from .running import RunningText
 from .tokenizer import Tokenizer
 
 _ABOUT_EQUAL = 1.1  # Sides whose lengths differ by less than this factor get equal widths.
@@ -15,6 +19,8 @@ _ABOUT_EQUAL = 1.1  # Sides whose lengths differ by less than this factor get eq
 class Corpus:
     def __init__(self, datasets: list[Dataset], weights: list[float]) -> None:
         self.datasets, self.kind = datasets, datasets[0].kind
+        self.labels = datasets[0].manifest.labels
+        self.templated = any(dataset.manifest.template for dataset in datasets)
         vocabulary = datasets[0].manifest.vocabulary
         self.vocab_size = vocabulary.size
         self.eos_id = vocabulary.eos_id
@@ -30,6 +36,13 @@ class Corpus:
     def tokenizer(self) -> Tokenizer:
         return self.datasets[0].tokenizer
 
+    def model_vocabulary(self, form: Form) -> int:
+        """The tokenizer's ids, and those that the noise needs past them."""
+        if not form.noise:
+            return self.vocab_size
+        needed = max(self.tokenizer.sentinels) if form.noise == "spans" else self.tokenizer.mask_id
+        return max(self.vocab_size, needed + 1)
+
     def source_len(self, seq_len: int) -> int:
         """For pairs, the width at which the source side of a row fills as fast as the target side."""
         ratio = 0.0
@@ -41,30 +54,36 @@ class Corpus:
         multiple = 8 if ratio * seq_len >= 128 else 1  # GPUs like multiples of 8, and there they waste little.
         return max(1, round(ratio * seq_len / multiple) * multiple)
 
-    def source_side(self, seq_len: int, source_len: int | None, streams: bool = False) -> int | None:
-        """The width of the rows' source side, or None if they have none."""
+    def layout(self, seq_len: int, source_len: int | None, form: Form, streams: bool = False) -> Layout | RunningText:
+        """How the records become rows."""
+        first = self.datasets[0]
+        if self.kind != "text" and (streams or form.noise):
+            who = "a model with memory" if streams else "denoising"
+            raise UserError(f"{first.path} holds {self.kind}, but {who} needs running text")
+        if form.answer_room and self.kind not in PROMPTED:
+            raise UserError(f"{first.path} holds {self.kind}, which have no prompts to answer")
         if self.kind == "text":
-            return None
-        if streams:
-            raise UserError(f"{self.datasets[0].path} holds {self.kind}, but a model with memory needs running text")
-        return source_len or self.source_len(seq_len)
+            return RunningText(first, seq_len, form)
+        widths = (source_len or self.source_len(seq_len), seq_len) if self.kind == "pairs" else (seq_len,)
+        return (Prompts if form.answer_room else LAYOUTS[self.kind])(first, widths, form)
 
-    def overlong(self, seq_len: int, source_len: int | None = None) -> dict[str, tuple[int, int]]:
-        """For each split of pairs, how many no row can hold and how many there are. Some must be left to train on."""
-        if not (source_len := self.source_side(seq_len, source_len)):
+    def overlong(
+        self, seq_len: int, source_len: int | None = None, form: Form = AS_STORED
+    ) -> dict[str, tuple[int, int]]:
+        """For each split, how many records no row can hold and how many there are. Some must be left to train on.
+
+        It is empty for the kinds that never leave a record out.
+        """
+        layout, result = self.layout(seq_len, source_len, form), {}
+        if isinstance(layout, RunningText) or not layout.leaves_out:
             return {}
-        widths, result = (source_len, seq_len), {}
         for name, datasets in ("train", self.trained), ("valid", self.datasets):
             left_out = 0
             for dataset in datasets:
                 lengths, counts = dataset.catalogs[name].table
-                too_long = ~fits(lengths, widths)
+                too_long = ~fits(layout.room(lengths), layout.widths)
                 if name == "train" and dataset.tokens and too_long.all():
-                    source, target = (field.longest for field in dataset.manifest.splits[name].fields.values())
-                    raise UserError(
-                        f"no training pair of {dataset.path} fits in data.seq_len={seq_len} with {source_len} tokens "
-                        f"for sources; raise it: the longest source has {source:,} tokens, and target {target:,}"
-                    )
+                    raise _nothing_fits(dataset, layout.widths, form)
                 left_out += int(counts[too_long].sum())
             result[name] = left_out, sum(dataset.manifest.splits[name].documents for dataset in datasets)
         return result
@@ -75,6 +94,18 @@ class Corpus:
                 raise UserError(
                     f"{dataset.path} has only a validation split, so it can be evaluated but not trained on"
                 )
+
+
+def _nothing_fits(dataset: Dataset, widths: tuple[int, ...], form: Form) -> UserError:
+    fields = dataset.manifest.splits["train"].fields
+    (name, first), *others = ((name, field.longest) for name, field in fields.items() if name != "tags")
+    record, beside = ("pair", f" with {widths[0]} tokens for sources") if dataset.kind == "pairs" else ("record", "")
+    if form.answer_room:
+        record, beside, others = "prompt", f" beside {form.answer_room} tokens for the answer", []
+    return UserError(
+        f"no training {record} of {dataset.path} fits in data.seq_len={widths[-1]}{beside}; raise it: the longest "
+        f"{name} has {first:,} tokens" + "".join(f", and {name} {longest:,}" for name, longest in others)
+    )
 
 
 def open_corpus(sources: Mapping[str, float], *, cache_dir: str | None = None, cache_gib: float = 50) -> Corpus:
@@ -96,6 +127,11 @@ def open_corpus(sources: Mapping[str, float], *, cache_dir: str | None = None, c
             raise UserError(
                 f"{first.path} and {dataset.path} have different tokenizers, so they cannot be mixed; "
                 f"prepare the second again with --tokenizer {first.path}"
+            )
+        if dataset.manifest.labels != first.manifest.labels:
+            raise UserError(
+                f"{first.path} and {dataset.path} have different classes, so they cannot be mixed; prepare the one "
+                "that has fewer again with the other as --tokenizer, or prepare all the inputs together"
             )
         if (twin := seen.setdefault(dataset.fingerprint, dataset)) is not dataset:
             raise UserError(f"{twin.path} and {dataset.path} are the same dataset; list it once in data.mix")

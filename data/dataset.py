@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from ..configs import UserError
 from ..configs.fields import user_path
-from . import catalog
-from .manifest import FIELDS, MANIFEST, UNFINISHED, parse_manifest
+from . import catalog, frames
+from .manifest import FIELDS, MANIFEST, PLAIN, UNFINISHED, parse_manifest, stored_dtype
+from .rows import UNSCORED
 from .store import LocalStore, Store
 from .tokenizer import Tokenizer, fingerprint_files, tokenizer_from_files
 from .tokens import Tokens
@@ -32,15 +34,15 @@ class Dataset:
             raise _not_a_dataset(self.path) from None
         splits = self.manifest.splits
         self._store.admit(self.manifest.shards)
-        dtype = self.manifest.vocabulary.dtype
+        self.kind, self.fingerprint = self.manifest.kind, self.manifest.fingerprint
+        dtype = stored_dtype(self.kind, self.manifest.vocabulary.size)
         self.splits = {name: Tokens(self._store, split.shards, dtype) for name, split in splits.items()}
         self.catalogs = {
-            name: catalog.Catalog(Tokens(self._store, split.catalog, catalog.DTYPE), split)
+            name: catalog.Catalog(Tokens(self._store, split.catalog, catalog.DTYPE), split, self.kind)
             for name, split in splits.items()
             if split.fields
         }
-        self.kind, self.fingerprint = self.manifest.kind, self.manifest.fingerprint
-        self.tokens = len(self.splits["train"])
+        self.tokens = splits["train"].tokens
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -54,11 +56,21 @@ class Dataset:
             raise self._store.fault(" or ".join(files), "was altered")
         return tokenizer_from_files(files, self.path)
 
+    def fields(self, split: str, numbers: np.ndarray) -> list[list[np.ndarray]]:
+        """The fields of the frames with these places in the catalog."""
+        read = self.splits[split].read(self.catalogs[split].locate(numbers).tolist())
+        return frames.unframe(read, len(FIELDS[self.kind]))
+
     def records(self, split: str) -> Iterator[dict[str, list[int]]]:
-        """The ids in each field of the split's records, without eos, in the order of the input."""
+        """The fields of the split's records, in the order of the input. Those of text and pairs come without eos."""
         if split not in self.splits:
             raise UserError(f"{self.path} has no split {split!r}; use {' or '.join(self.splits)}")
         names, fields, unfinished = FIELDS[self.kind], [], []
+        if self.kind not in PLAIN:
+            for start, size, *_ in frames.walk(self.splits[split], len(names)):
+                [fields] = frames.unframe(self.splits[split].read([(start, size)]), len(names))
+                yield {name: field.tolist() for name, field in zip(names, fields, strict=True)}
+            return
         for tokens in self.splits[split].scan():
             start = 0
             for end in np.flatnonzero(tokens == self.manifest.vocabulary.eos_id).tolist():
@@ -91,6 +103,7 @@ def describe(path: str | Path, verify: bool = False) -> dict[str, Any]:
         dataset.verify()
     manifest = dataset.manifest
     train, valid = manifest.splits["train"], manifest.splits["valid"]
+    texts = [name for name in train.fields if name not in ("label", "tags")]
     return {
         "path": dataset.path,
         "records": dataset.kind,
@@ -100,8 +113,10 @@ def describe(path: str | Path, verify: bool = False) -> dict[str, Any]:
         "valid_documents": valid.documents,
         "valid_tokens": valid.tokens,
         "valid_bytes": valid.bytes,
-        **{f"{name}_tokens": field.tokens for name, field in train.fields.items()},
-        **{f"longest_{name}": max(train.fields[name].longest, valid.fields[name].longest) for name in train.fields},
+        **{f"{name}_tokens": train.fields[name].tokens for name in texts},
+        **{f"longest_{name}": max(train.fields[name].longest, valid.fields[name].longest) for name in texts},
+        **({"labels": list(manifest.labels)} if manifest.labels else {}),
+        **({"template": manifest.template} if manifest.template else {}),
         "skipped": manifest.skipped,
         "tokenizer": manifest.vocabulary.kind,
         "vocab_size": manifest.vocabulary.size,
@@ -114,7 +129,25 @@ def dump(path: str | Path, split: str) -> Iterator[dict[str, Any]]:
     """The split's records, decoded, in order."""
     dataset = Dataset(path)
     for record in dataset.records(split):
-        yield {name: dataset.tokenizer.decode(ids) for name, ids in record.items()}
+        yield _readable(record, dataset.tokenizer, dataset.manifest.labels)
+
+
+def _readable(record: dict[str, list[int]], tokenizer: Tokenizer, labels: tuple[str, ...]) -> dict[str, Any]:
+    if "tags" in record:
+        starts = [at for at, tag in enumerate(record["tags"]) if tag != UNSCORED]
+        words = [tokenizer.decode(record["text"][start:stop]).strip() for start, stop in pairwise([*starts, None])]
+        return {"tokens": words, "tags": [labels[record["tags"][at]] for at in starts]}
+    result = {}
+    for name, numbers in record.items():
+        if name == "image":
+            result[name] = dict(zip(("height", "width", "channels"), numbers, strict=False))
+        else:
+            result[name] = (
+                labels[numbers[0]]
+                if name == "label"
+                else tokenizer.decode(frames.unmarked(np.array(numbers, np.int64)))
+            )
+    return result
 
 
 def _is_url(path: str) -> bool:

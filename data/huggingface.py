@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,12 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tokenizers
 
+from ..configs import UserError
+from .chat import Messages, Rendered, Template
+from .pieces import BadRecord
 from .tokenizer import CHAT_TEMPLATE_FILE, HUGGING_FACE_FILE, HUGGING_FACE_SETTINGS, Ids, Tokenizer
 
 if TYPE_CHECKING:
     from .fragments import FragmentCache
 
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_BREAK = "\ufdd0\U0010ffff"  # Inside a special token's spelling, it keeps that text. Unicode has these for such uses.
 
 
 class HuggingFace(Tokenizer):
@@ -35,6 +40,8 @@ class HuggingFace(Tokenizer):
         settings = json.dumps(self.settings, indent=2, sort_keys=True)
         self._files = {name: files[name] for name in (HUGGING_FACE_FILE, CHAT_TEMPLATE_FILE) if name in files}
         self._files[HUGGING_FACE_SETTINGS[0]] = settings.encode()
+        self.added = {token.content: number for number, token in self._library.get_added_tokens_decoder().items()}
+        self.has_chat_template = bool(self._template_source)
 
     def _find_eos(self, settings: dict[str, Any], model: dict[str, Any]) -> str:
         named = [settings.get("eos_token"), model.get("eos_token_id"), settings.get("sep_token")]
@@ -77,14 +84,74 @@ class HuggingFace(Tokenizer):
 
     @property
     def start_id(self) -> int:
-        token = self.settings.get("bos_token")
-        token = token.get("content") if isinstance(token, dict) else token
-        found = self._library.token_to_id(token) if isinstance(token, str) else None
+        token = self.named_tokens.get("bos_token")
+        found = self._library.token_to_id(token) if token else None
         return self.eos_id if found is None else found
 
     @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token` and the like."""
+        named = {
+            key: token.get("content") if isinstance(token, dict) else token for key, token in self.settings.items()
+        }
+        return {key: token for key, token in named.items() if key.endswith("_token") and isinstance(token, str)}
+
+    def special_id(self, spelling: str) -> int | None:
+        return self.added.get(spelling)
+
+    def render(self, messages: Messages) -> Rendered:
+        return self._template.encode(messages) if self.has_chat_template else super().render(messages)
+
+    @property
+    def turn_end_id(self) -> int:
+        try:
+            return self.added.get(self._template.ending, self.eos_id) if self.has_chat_template else self.eos_id
+        except BadRecord as cause:
+            raise UserError(str(cause)) from None
+
+    def escape(self, text: str) -> str:
+        """Keep `encode_spans` from reading special tokens in this text."""
+        return self._specials.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
+
+    def encode_spans(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[range]]:
+        """The ids of a text that spells special tokens, and which of them hold each span of its characters."""
+        encoded = (self._for_escaped if _BREAK in text else self._for_prompts).encode(text, add_special_tokens=False)
+        ids, offsets, places = encoded.ids, encoded.offsets, []
+        for start, stop in spans:
+            first = bisect_right(offsets, start, key=lambda offset: offset[1])
+            if first < len(ids) and offsets[first][0] < start and ids[first] in self.added.values():
+                first += 1  # It has only swallowed the spaces after it.
+            places.append(range(first, bisect_left(offsets, stop, key=lambda offset: offset[0])))
+        return ids, places
+
+    @property
+    def _template_source(self) -> str:
+        source = self._files.get(CHAT_TEMPLATE_FILE, b"").decode() or self.settings.get("chat_template") or ""
+        return source if isinstance(source, str) else {s["name"]: s["template"] for s in source}.get("default", "")
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self._template_source, self)
+
+    @cached_property
+    def _specials(self) -> re.Pattern[str]:
+        added = self._library.get_added_tokens_decoder().values()
+        return re.compile("|".join(re.escape(token) for token in [self._eos, *(t.content for t in added if t.special)]))
+
+    @cached_property
     def _for_prompts(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(self._library.to_str())
+        # A post-processor would take the spaces out of the offsets.
+        return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self._library.to_str()) | {"post_processor": None}))
+
+    @cached_property
+    def _for_escaped(self) -> tokenizers.Tokenizer:
+        """It looks for special tokens first, and only then removes the breaks."""
+        parts = json.loads(self._for_prompts.to_str())
+        for token in parts["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        parts["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [parts["normalizer"]])]}
+        return tokenizers.Tokenizer.from_str(json.dumps(parts))
 
     @cached_property
     def _cache(self) -> "FragmentCache | None":

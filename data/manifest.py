@@ -16,7 +16,22 @@ MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.manyheads"  # Where `prepare` keeps its progress; no folder of a user's has this name.
 FORMAT = "manyheads-dataset"
 VERSION = 1
-FIELDS = {"text": ("text",), "pairs": ("source", "target")}  # Of each kind of record, as they are stored.
+FIELDS = {  # Of each kind of record, as they are stored.
+    "text": ("text",),
+    "pairs": ("source", "target"),
+    "chats": ("prompt", "completion"),
+    "preferences": ("prompt", "chosen", "rejected"),
+    "prompts": ("prompt",),
+    "labels": ("text", "label"),
+    "tags": ("text", "tags"),
+    "images": ("image", "label"),
+    "captions": ("image", "text"),
+}
+PLAIN = ("text", "pairs")  # Their fields are texts, each stored with eos after it. The others are stored in frames.
+PROMPTED = ("chats", "preferences", "prompts")
+LABELLED = ("labels", "tags", "images")
+PICTURED = ("images", "captions")
+FRAME_DTYPE = "<i4"
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
@@ -31,7 +46,7 @@ class Shard(NamedTuple):
 
 
 class Field(NamedTuple):
-    """Both count the eos that ends the field."""
+    """Both count the eos that ends the field, if one does."""
 
     tokens: int
     longest: int
@@ -41,12 +56,17 @@ class Split(NamedTuple):
     documents: int
     bytes: int | None  # Of the text, in UTF-8.
     shards: list[Shard]
-    fields: Mapping[str, Field] = {}  # Only records of several fields have these two.
+    fields: Mapping[str, Field] = {}  # Running text has neither of these two.
     catalog: Sequence[Shard] = ()
 
     @property
     def tokens(self) -> int:
-        return sum(shard.tokens for shard in self.shards)
+        """An image with a class counts as one."""
+        if not self.fields:
+            return sum(shard.tokens for shard in self.shards)
+        return (
+            sum(field.tokens for name, field in self.fields.items() if name not in ("label", "tags")) or self.documents
+        )
 
     def as_json(self) -> dict[str, Any]:
         plain = {"documents": self.documents, "bytes": self.bytes, "shards": [s._asdict() for s in self.shards]}
@@ -76,6 +96,8 @@ class Manifest:
     splits: dict[str, Split]
     skipped: int
     kind: str = "text"
+    labels: tuple[str, ...] = ()  # The names of the classes, by id.
+    template: str | None = None  # The chat template that was applied: the "tokenizer"'s, or our "plain" one.
 
     @property
     def shards(self) -> list[Shard]:
@@ -86,13 +108,15 @@ class Manifest:
         """Names the content, wherever the dataset is kept."""
         shards = {name: [(shard.tokens, shard.sha256) for shard in split.shards] for name, split in self.splits.items()}
         catalogs = [[s.documents, s.fields, [c.sha256 for c in s.catalog]] for s in self.splits.values() if s.fields]
-        return digest([self.vocabulary, shards, *catalogs])
+        meaning = [] if self.kind in PLAIN else [self.kind, self.labels, self.template]
+        return digest([self.vocabulary, shards, *catalogs, *meaning])
 
     def serialize(self) -> bytes:
         fields = {
             "format": FORMAT,
             "version": VERSION,
             "records": self.kind,
+            **({} if self.kind in PLAIN else {"labels": self.labels, "template": self.template}),
             "fingerprint": self.fingerprint,
             "vocabulary": self.vocabulary._asdict(),
             "skipped": self.skipped,
@@ -109,9 +133,10 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
         if fields["version"] > VERSION:
             raise UserError(f"{where} has format version {fields['version']}, above {VERSION}; upgrade manyheads")
         if (kind := fields["records"]) not in FIELDS:
-            raise UserError(f"{where} has {kind} records rather than {' or '.join(FIELDS)}; upgrade manyheads")
-        splits = {name: _split(fields["splits"][name], FIELDS[kind]) for name in ("train", "valid")}
-        manifest = Manifest(Vocabulary(**fields["vocabulary"]), splits, fields["skipped"], kind)
+            raise UserError(f"{where} has {kind} records, an unknown kind; upgrade manyheads")
+        splits = {name: _split(fields["splits"][name], measured(kind)) for name in ("train", "valid")}
+        meaning = {} if kind in PLAIN else {"labels": tuple(fields["labels"]), "template": fields["template"]}
+        manifest = Manifest(Vocabulary(**fields["vocabulary"]), splits, fields["skipped"], kind, **meaning)
         for name in [*manifest.vocabulary.files, *(shard.name for shard in manifest.shards)]:
             if not _PLAIN_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} is not the name of a file inside the dataset")
@@ -124,13 +149,22 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
 
 def _split(saved: dict[str, Any], names: tuple[str, ...]) -> Split:
     split = Split(saved["documents"], saved["bytes"], [Shard(**shard) for shard in saved["shards"]])
-    if len(names) > 1:
+    if names:
         fields = {name: Field(**saved["fields"][name]) for name in names}
         split = split._replace(fields=fields, catalog=[Shard(**shard) for shard in saved["catalog"]])
     for shard in *split.shards, *split.catalog:
         if not (0 < shard.tokens < shard.index_at < shard.size and 0 <= shard.salt < 2**32):
             raise ValueError(f"the sizes given for {shard.name} are impossible")
     return split
+
+
+def measured(kind: str) -> tuple[str, ...]:
+    """The fields whose lengths are in the catalog."""
+    return () if kind == "text" else tuple(name for name in FIELDS[kind] if name != "image")
+
+
+def stored_dtype(kind: str, vocab_size: int) -> str:
+    return token_dtype(vocab_size) if kind in PLAIN else FRAME_DTYPE
 
 
 def token_dtype(vocab_size: int) -> str:

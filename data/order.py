@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _ROUNDS = 20  # Of `permute`; each moves half of the numbers.
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # The step of SplitMix64.
 
 
 class Cursor(NamedTuple):
@@ -120,9 +121,9 @@ class PackedCursor(NamedTuple):
 
     @staticmethod
     def resume(saved: dict[str, Any], size: int, rows: int, widths: Sequence[int], seed: int) -> "PackedCursor":
-        """Other widths or another seed put other records in each row, so then a new epoch begins."""
+        """Another packing or seed puts other records in each row, so then a new epoch begins."""
         epoch, row = saved.get("epoch", 0), saved.get("row", 0)
-        if row and (saved["widths"], saved["seed"]) != (list(widths), seed):
+        if row and (saved["rows"], saved["widths"], saved["seed"]) != (rows, list(widths), seed):
             epoch, row = epoch + 1, 0
         return PackedCursor(size, rows, list(widths), seed, epoch, row, saved.get("tokens", 0))
 
@@ -173,6 +174,17 @@ def permute(numbers: np.ndarray, sizes: np.ndarray | int, keys: np.ndarray) -> n
         heads = scramble(key ^ np.maximum(numbers, partners).astype(np.uint64)) >> 63
         numbers = np.where(heads, partners, numbers)
     return numbers
+
+
+def row_keys(seed: int | None, positions: np.ndarray) -> np.ndarray:
+    """A number below 2^63 for each position in the run with this seed, or with None in a validation split."""
+    return (scramble(_random(1, "rows", seed) + positions.astype(np.uint64) * _GOLDEN) >> 1).astype(np.int64)
+
+
+def uniform(keys: np.ndarray, name: str, count: int) -> np.ndarray:
+    """For each key, `count` numbers in [0, 1). Those of another name are independent of them."""
+    states = scramble(keys.astype(np.uint64) ^ _random(1, name))
+    return (scramble(states[:, None] + np.arange(count, dtype=np.uint64) * _GOLDEN) >> 11) / 2**53
 
 
 def scramble(values: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""Which pairs share row number n of an epoch. This is arithmetic only: nothing here reads a file.
+"""Which records share row number n of an epoch. This is arithmetic only: nothing here reads a file.
 
-Pairs of about equal lengths form a group, and it is the groups' counts that are packed, so the work does not
+Records of about equal lengths form a group, and it is the groups' counts that are packed, so the work does not
 grow with the dataset. That gives a few thousand patterns, each a list of groups with the number of rows that
-repeat it. A keyed permutation orders the rows, and another for each group says which pair takes which slot.
+repeat it. A keyed permutation orders the rows, and another for each group says which record takes which slot.
 """
 
 from collections import Counter
@@ -17,44 +17,44 @@ _LENGTH_BITS = 5  # Longer lengths are rounded up, by 2% on average, so that the
 
 
 class Packed(NamedTuple):
-    """An entry for each pair of some rows, in the order of the rows."""
+    """An entry for each record of some rows, in the order of the rows."""
 
     row: np.ndarray  # An index into the rows that were asked for.
     segment: np.ndarray
     number: np.ndarray  # In the catalog.
-    lengths: np.ndarray  # Of its source and its target.
+    lengths: np.ndarray  # What it takes of each side.
 
 
 class Packing:
-    """From the table of a `Catalog`, and the widths of a row's source and target sides."""
+    """From the room that records take of each side of a row, how many take that, and the sides' widths."""
 
-    def __init__(self, lengths: np.ndarray, counts: np.ndarray, widths: tuple[int, int]) -> None:
+    def __init__(self, lengths: np.ndarray, counts: np.ndarray, widths: tuple[int, ...]) -> None:
         kept = np.flatnonzero(fits(lengths, widths))
         shift = np.maximum(np.frexp(lengths[kept])[1] - _LENGTH_BITS, 0)
         rounded = np.minimum(-(-lengths[kept] >> shift) << shift, widths)
         sizes, groups = np.unique(rounded, axis=0, return_inverse=True)
         self._members = np.bincount(groups.ravel(), counts[kept]).astype(np.int64)
         kept = kept[np.argsort(groups.ravel(), kind="stable")]
-        # A pair's rank is its place among those that fit, group after group.
+        # A record's rank is its place among those that fit, group after group.
         self._lengths, self._first_numbers = lengths[kept], _bounds(counts)[kept]
         self._first_ranks = _bounds(counts[kept])
         self._group_ranks = _bounds(self._members)
 
-        slots, pairs_in_row, repeats, used = [], [], [], Counter()
+        slots, records_in_row, repeats, used = [], [], [], Counter()
         for pattern, rows in _patterns(sizes, self._members, widths):
             for group in pattern:
                 slots.append((group, used[group]))
                 used[group] += rows
-            pairs_in_row.append(len(pattern))
+            records_in_row.append(len(pattern))
             repeats.append(rows)
         self._slots = np.array(slots, np.int64).reshape(-1, 2)  # A group, and its member in the pattern's first row.
-        self._first_slots, self._first_rows = _bounds(pairs_in_row), _bounds(repeats)
+        self._first_slots, self._first_rows = _bounds(records_in_row), _bounds(repeats)
 
     def __len__(self) -> int:
         """The rows of an epoch."""
         return int(self._first_rows[-1])
 
-    def pairs(self, rows: np.ndarray, keys: np.ndarray) -> Packed:
+    def records(self, rows: np.ndarray, keys: np.ndarray) -> Packed:
         """What the given rows hold, each in the epoch that has its key."""
         rows = permute(rows, len(self), keys)
         pattern, repeat = _locate(self._first_rows, rows)
@@ -66,11 +66,11 @@ class Packing:
         return Packed(row, place + 1, self._first_numbers[entry] + within, self._lengths[entry])
 
 
-def fits(lengths: np.ndarray, widths: tuple[int, int]) -> np.ndarray:
-    return (lengths[:, 0] <= widths[0]) & (lengths[:, 1] <= widths[1])
+def fits(lengths: np.ndarray, widths: tuple[int, ...]) -> np.ndarray:
+    return (lengths <= widths).all(axis=1)
 
 
-def _patterns(sizes: np.ndarray, members: np.ndarray, widths: tuple[int, int]) -> Iterator[tuple[list[int], int]]:
+def _patterns(sizes: np.ndarray, members: np.ndarray, widths: tuple[int, ...]) -> Iterator[tuple[list[int], int]]:
     """Fill a row, repeat it until one of its groups runs out, and start again with what is left."""
     left = members.copy()
     while len(groups := np.flatnonzero(left)):
@@ -81,18 +81,17 @@ def _patterns(sizes: np.ndarray, members: np.ndarray, widths: tuple[int, int]) -
         yield np.repeat(chosen, uses).tolist(), rows
 
 
-def _fill_row(sizes: np.ndarray, available: np.ndarray, widths: tuple[int, int]) -> np.ndarray:
-    """How many of each group to take. Long pairs go first, and a side counts for more the emptier it is."""
-    (sources, targets), (source_room, target_room) = sizes.T.copy(), widths
-    uses = np.zeros_like(available)
-    while (possible := (sources <= source_room) & (targets <= target_room) & (uses < available)).any():
-        worth = sources * (source_room / widths[0] ** 2) + targets * (target_room / widths[1] ** 2)
+def _fill_row(sizes: np.ndarray, available: np.ndarray, widths: tuple[int, ...]) -> np.ndarray:
+    """How many of each group to take. Long records go first, and a side counts for more the emptier it is."""
+    sides, room = sizes.T.copy(), np.array(widths)
+    uses, squares = np.zeros_like(available), room**2
+    while (possible := (sides <= room[:, None]).all(axis=0) & (uses < available)).any():
+        worth = (sides * (room / squares)[:, None]).sum(axis=0)
         best = int((worth * possible).argmax())
-        source, target = sizes[best].tolist()
         # Up to half of the room at once: few steps for a wide row, and the rest can restore the balance.
-        count = max(1, min(int(available[best] - uses[best]), source_room // source // 2, target_room // target // 2))
+        count = max(1, min(int(available[best] - uses[best]), *(room // sizes[best] // 2).tolist()))
         uses[best] += count
-        source_room, target_room = source_room - count * source, target_room - count * target
+        room -= count * sizes[best]
     return uses
 
 

@@ -2,17 +2,18 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import tokenizers
-from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from ..configs import UserError
+from .chat import PLAIN_TEMPLATE
 from .huggingface import HuggingFace
 from .subwords import SentencePiece
-from .tokenizer import HUGGING_FACE_FILE, HUGGING_FACE_SETTINGS, Tokenizer, Words
+from .tokenizer import CHAT_TEMPLATE_FILE, HUGGING_FACE_FILE, HUGGING_FACE_SETTINGS, Tokenizer, Words
 
 # The class that takes tokenizer.json as it is. The others build a pipeline of their own around its vocabulary.
 _GENERIC = "PreTrainedTokenizerFast"
@@ -24,8 +25,19 @@ _PROBES = [
 ]
 
 
-def portable_files(tokenizer: Tokenizer, prefix: list[int], longest: int) -> dict[str, bytes]:
-    """`prefix` is what the new tokenizer puts before every text, and `longest` the model's context."""
+def portable_files(
+    tokenizer: Tokenizer,
+    prefix: Sequence[int],
+    max_positions: int,
+    *,
+    noise: str | None = None,
+    chat: bool = False,
+    suffix: bool = False,
+) -> dict[str, bytes]:
+    """The new tokenizer puts `prefix` before every text, and with `suffix` eos after it.
+
+    It has the tokens that the `noise` needs, and with `chat` a chat template.
+    """
     pieces, files = tokenizer.pieces(), {}
     if isinstance(tokenizer, HuggingFace):
         files = tokenizer.files()
@@ -36,19 +48,53 @@ def portable_files(tokenizer: Tokenizer, prefix: list[int], longest: int) -> dic
         library = _convert(tokenizer, pieces)
         settings = {"eos_token": pieces[tokenizer.eos_id], "split_special_tokens": True}
         settings["clean_up_tokenization_spaces"] = False
-    if prefix and (not files or prefix != tokenizer.prefix):
-        (first,) = prefix
-        bos = {"id": "bos", "ids": prefix, "tokens": [library.id_to_token(first)]}
-        library.post_processor = processors.TemplateProcessing("bos $A", "bos $A bos $B:1", [bos])
-        library.add_special_tokens(bos["tokens"])
+    first, last = list(prefix), [tokenizer.eos_id] if suffix else []
+    spelled = [library.id_to_token(number) for number in first]
+    bare, whole = library.encode("a", add_special_tokens=False).ids, library.encode("a").ids
+    if (first and first != whole[: len(first)]) or (last and whole != first + bare + last):
+        _frame_texts(library, first, last)
         settings = {key: value for key, value in settings.items() if key not in ("add_bos_token", "add_eos_token")}
-        settings["bos_token"] = bos["tokens"][0]
-    settings |= {"tokenizer_class": _GENERIC, "model_max_length": longest}
+        settings |= {"bos_token": spelled[0]} if first else {}
+    if suffix and not settings.get("pad_token"):
+        settings["pad_token"] = settings["eos_token"]
+    if noise == "spans":
+        sentinels = {number: f"<extra_id_{place}>" for place, number in enumerate(tokenizer.sentinels)}
+        _add_tokens(library, sentinels)
+    elif noise:
+        [settings["mask_token"]] = _add_tokens(library, {tokenizer.mask_id: "<mask>"})
+    if chat and not tokenizer.has_chat_template:
+        opening = "{{ " + json.dumps("".join(spelled), ensure_ascii=False) + " }}"
+        files[CHAT_TEMPLATE_FILE] = (opening + PLAIN_TEMPLATE).encode()
+    if chat or noise:  # Templates and users spell these tokens out.
+        settings.pop("split_special_tokens", None)
+    settings |= {"tokenizer_class": _GENERIC, "model_max_length": max_positions}
     settings["model_input_names"] = ["input_ids", "attention_mask"]
     return files | {
         HUGGING_FACE_FILE: library.to_str().encode(),
         HUGGING_FACE_SETTINGS[0]: json.dumps(settings, indent=2).encode(),
     }
+
+
+def _frame_texts(library: Any, first: list[int], last: list[int]) -> None:
+    sides = {name: ids for name, ids in [("bos", first), ("eos", last)] if ids}
+    tokens = [{"id": name, "ids": ids, "tokens": list(map(library.id_to_token, ids))} for name, ids in sides.items()]
+    single = ["bos"] * bool(first) + ["$A"] + ["eos"] * bool(last)
+    library.post_processor = processors.TemplateProcessing(
+        single, single + (["$B:1", "eos:1"] if last else ["bos", "$B:1"]), tokens
+    )
+    library.add_special_tokens([token for side in tokens for token in side["tokens"]])
+
+
+def _add_tokens(library: Any, wanted: dict[int, str]) -> list[str]:
+    """Make these ids special tokens, under the given spellings if they are new. Gives their spellings."""
+    spellings = [library.id_to_token(number) or spelling for number, spelling in wanted.items()]
+    special = library.get_added_tokens_decoder()
+    for number, spelling in zip(wanted, spellings, strict=True):
+        if number not in special:  # The space before it belongs to the word that it hides.
+            library.add_special_tokens([AddedToken(spelling, lstrip=True, normalized=False)])
+        if library.token_to_id(spelling) != number:
+            raise UserError(f"the tokenizer cannot be exported: {spelling} would not get the id {number}")
+    return spellings
 
 
 def _convert(tokenizer: Tokenizer, pieces: list[str]) -> Any:

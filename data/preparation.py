@@ -125,10 +125,10 @@ def _join(out: Path) -> Manifest:
         shards["valid"] = valid.done
     known = not isinstance(tokenizer, Numbers)
     splits = {name: Split(t.documents, t.bytes if known else None, shards[name]) for name, t in tallies.items()}
-    if len(FIELDS[kind]) > 1:
+    if kind != "text":
         for name, split in splits.items():
             tokens = Tokens(LocalStore(str(out)), split.shards, tokenizer.dtype.str)
-            splits[name] = write_catalog(out / f"catalog-{name}", split, tokens, FIELDS[kind], tokenizer.eos_id)
+            splits[name] = write_catalog(out / f"catalog-{name}", split, tokens, kind, tokenizer.eos_id)
     return Manifest(tokenizer.vocabulary, splits, skipped, kind)
 
 

@@ -56,6 +56,10 @@ class SentencePiece(Tokenizer):
     def prefix(self) -> list[int]:
         return [self._library.bos_id()] if self._library.bos_id() >= 0 else []
 
+    def special_id(self, spelling: str) -> int | None:
+        number = self._library.PieceToId(spelling)
+        return number if self._library.IsControl(number) else None
+
     def pack(self, texts: Sequence[bytes]) -> list[bytes]:
         if self._cache is not None and not self.space_as_bytes:
             texts = [self._library.Normalize(text.decode()).replace(_SPACE, " ").encode() for text in texts]

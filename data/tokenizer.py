@@ -14,7 +14,9 @@ import numpy as np
 
 from ..configs import UserError
 from ..configs.fields import user_path
+from .chat import Messages, Rendered, encode_turns, plain_turns
 from .manifest import Vocabulary, digest, token_dtype
+from .pieces import BadRecord
 
 if TYPE_CHECKING:
     from .fragments import FragmentCache
@@ -25,6 +27,7 @@ HUGGING_FACE_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "co
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 PLAIN_FILE = "vocabulary.json"
 FILES = (SENTENCEPIECE_FILE, HUGGING_FACE_FILE, *HUGGING_FACE_SETTINGS, CHAT_TEMPLATE_FILE, PLAIN_FILE)
+SENTINELS = 100  # As in T5.
 
 Ids = Sequence[int] | np.ndarray
 
@@ -35,6 +38,7 @@ class Tokenizer(ABC):
     kind: str
     vocab_size: int
     eos_id: int
+    has_chat_template = False
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -63,6 +67,44 @@ class Tokenizer(ABC):
     def encode_prompt(self, text: str) -> list[int]:
         """Unlike a document, a prompt may spell out special tokens, if the tokenizer has any for that use."""
         return self.encode(text)
+
+    def encode_sequel(self, text: str) -> list[int]:
+        """The ids of a text that follows another, without the space that some tokenizers put at a start."""
+        context, ids = self.encode("\n"), self.encode("\n" + text)
+        return ids[len(context) :] if ids[: len(context)] == context else self.encode(text)
+
+    def render(self, messages: Messages) -> Rendered:
+        """A conversation in the tokenizer's own chat template, or else in ours."""
+        return encode_turns(self, plain_turns(messages))
+
+    def encode_chat(self, messages: Messages, prefix: Sequence[int]) -> list[int]:
+        """What a model sees before it answers. A tokenizer's own template writes the prefix itself."""
+        try:
+            return [*([] if self.has_chat_template else prefix), *self.render(messages).ids]
+        except BadRecord as cause:
+            raise UserError(str(cause)) from None
+
+    @property
+    def turn_end_id(self) -> int:
+        """The id that ends an answer."""
+        return self.eos_id
+
+    def special_id(self, spelling: str) -> int | None:
+        """The id of a special token, if there is one that is spelled so."""
+        return None
+
+    @cached_property
+    def mask_id(self) -> int:
+        """If the tokenizer has no mask, the first id past its own."""
+        found = (self.special_id(spelling) for spelling in ("[MASK]", "<mask>"))
+        return next((number for number in found if number is not None), self.vocab_size)
+
+    @cached_property
+    def sentinels(self) -> list[int]:
+        """The ids that stand for T5's spans: the tokenizer's, or else the first past its own."""
+        found = (self.special_id(f"<extra_id_{number}>") for number in itertools.count())
+        own = [number for number in itertools.takewhile(lambda number: number is not None, found) if number is not None]
+        return own or list(range(self.vocab_size, self.vocab_size + SENTINELS))
 
     def pack(self, texts: Sequence[bytes]) -> list[bytes]:
         """The ids of each UTF-8 text, as they are stored: `encode` for bulk work."""

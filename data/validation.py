@@ -1,14 +1,17 @@
 """A dataset's validation split as rows, in which no token is scored twice."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
 
 from .corpus import Corpus
 from .dataset import Dataset
-from .packing import Packed, Packing
-from .rows import UNSCORED, Rows, fill_pairs, fill_text
+from .layouts import Images, Pairs, Prompts
+from .order import row_keys
+from .packing import Packed
+from .rows import AS_STORED, UNSCORED, Form, Rows
+from .running import RunningText
 
 
 class Validation:
@@ -18,6 +21,7 @@ class Validation:
     `segment * streams + stream` continues the row of the segment before.
 
     Of pairs only the targets are scored, and `source_len` is by default that of this dataset alone.
+    Noise is the same whenever a row is read, and images are not augmented.
     """
 
     def __init__(
@@ -28,57 +32,73 @@ class Validation:
         limit_tokens: int | None = None,
         streams: int | None = None,
         source_len: int | None = None,
+        form: Form = AS_STORED,
     ) -> None:
-        self._dataset, self._seq_len, self._streams = dataset, seq_len, streams
+        self._dataset, self._streams, self._form = dataset, streams, form
         self._split = dataset.splits["valid"]
-        self._source_len = Corpus([dataset], [1]).source_side(seq_len, source_len, bool(streams))
-        if self._source_len:
-            self._packing = Packing(*dataset.catalogs["valid"].table, (self._source_len, seq_len))
+        self._layout = layout = Corpus([dataset], [1]).layout(seq_len, source_len, form, bool(streams))
+        if isinstance(layout, RunningText):
+            self._width, abreast = layout.width, streams or 1
+            self._text = len(self._split) if limit_tokens is None else min(len(self._split), limit_tokens)
+            self._count = -(-self._text // (abreast * self._width)) * abreast
+        else:
+            self._packing = layout.packing(dataset, "valid")
             self._count = len(self._packing)
             if limit_tokens is not None:
                 self._count = min(self._count, -(-limit_tokens // seq_len))
-            self.tokens = int(self._pairs(range(self._count)).lengths[:, 1].sum())
-        else:
-            self.tokens = len(self._split) if limit_tokens is None else min(len(self._split), limit_tokens)
-            abreast = streams or 1
-            self._count = -(-self.tokens // (abreast * seq_len)) * abreast
 
     def __len__(self) -> int:
         return self._count
 
     def rows(self, rows: range) -> Rows:
         """Rows past the last are unscored, like the tail of a row that is not full."""
-        result = Rows.blank(len(rows), self._dataset.manifest.vocabulary.eos_id, self._seq_len, self._source_len)
+        layout, keys = self._layout, row_keys(None, np.array(rows, np.int64))
+        result = layout.blank(len(rows))
         numbers = {place: row for place, row in enumerate(rows) if row < self._count}
-        if self._source_len:
-            pairs = self._pairs(numbers.values())
-            fill_pairs(result, self._split, self._dataset.catalogs["valid"], list(numbers), pairs)
-        else:
-            fill_text(result, self._split, {place: [self._range(row)] for place, row in numbers.items()})
-        return result
+        if isinstance(layout, RunningText):
+            layout.fill(result, self._split, {place: [self._range(row)] for place, row in numbers.items()})
+            ragged = self._text % self._width > 0
+            return layout.with_noise(result.targets, keys, ragged) if self._form.noise else result
+        held = self._records(numbers.values())
+        layout.fill(result, self._dataset, "valid", np.array(list(numbers), np.int64)[held.row], held, keys)
+        return result._replace(keys=keys) if self._form.answer_room else result
 
-    def _pairs(self, rows: Iterable[int]) -> Packed:
+    def _records(self, rows: Iterable[int]) -> Packed:
         numbers = np.fromiter(rows, np.int64)
-        return self._packing.pairs(numbers, np.zeros(len(numbers), np.uint64))
+        return self._packing.records(numbers, np.zeros(len(numbers), np.uint64))
 
     def _range(self, row: int) -> tuple[int, int]:
-        width = self._seq_len
+        width, text = self._width, self._text
         if self._streams:
             segment, stream = divmod(row, self._streams)
-            start = stream * self.tokens // self._streams + segment * width
-            return start, min(width, (stream + 1) * self.tokens // self._streams - start)
+            start = stream * text // self._streams + segment * width
+            return start, min(width, (stream + 1) * text // self._streams - start)
         available = -(-len(self._split) // width)
-        return row * available // self._count * width, min(width, self.tokens - row * width)
+        return row * available // self._count * width, min(width, text - row * width)
+
+    @cached_property
+    def tokens(self) -> int:
+        """The targets that are scored. A row of only a prompt counts as one."""
+        if self._dataset.kind == "text" and not self._form.noise:
+            return self._text
+        if isinstance(self._layout, Pairs):
+            return int(self._records(range(self._count)).lengths[:, 1].sum())
+        return self._count if isinstance(self._layout, Images | Prompts) else sum(map(len, self._scored()))
 
     @cached_property
     def bytes(self) -> int | None:
-        """UTF-8 bytes of the text that the scored tokens stand for, if that is known."""
-        whole = self._dataset.manifest.splits["valid"].bytes
-        if whole is None or self.tokens == len(self._split):
+        """UTF-8 bytes of the text that the scored tokens stand for, if they stand for a text and that is known."""
+        kind, form, whole = self._dataset.kind, self._form, self._dataset.manifest.splits["valid"].bytes
+        if whole is None or form.noise or form.answer_room or kind not in ("text", "pairs", "chats", "preferences"):
+            return None
+        if kind == "text" and self.tokens == len(self._split):
             return whole
-        count_bytes = self._dataset.tokenizer.count_bytes
+        tokenizer = self._dataset.tokenizer
         if self._streams:
-            return sum(map(count_bytes, self._split.scan(0, self.tokens)))
-        starts = range(0, len(self), 256)
-        rows = (row for start in starts for row in self.rows(range(start, start + 256)).targets)
-        return sum(count_bytes(row[row != UNSCORED]) for row in rows)
+            return sum(map(tokenizer.count_bytes, self._split.scan(0, self.tokens)))
+        unwritten = [] if kind == "text" else form.prefix if kind == "pairs" else [tokenizer.turn_end_id]
+        return sum(tokenizer.count_bytes(row[~np.isin(row, unwritten)]) for row in self._scored())
+
+    def _scored(self) -> Iterator[np.ndarray]:
+        for start in range(0, len(self), 256):
+            yield from (row[row != UNSCORED] for row in self.rows(range(start, start + 256)).targets)

@@ -43,9 +43,9 @@ def paths(tmp_path_factory, write_pairs):
 
 def unpack(rows):
     """The pairs of each row as text, after checking how the row is laid out."""
-    assert all(array.dtype == np.int64 for array in rows)
+    assert all(array.dtype == np.int64 for array in rows[:5])
     result = []
-    for inputs, targets, segments, sources, source_segments in zip(*rows, strict=True):
+    for inputs, targets, segments, sources, source_segments in zip(*rows[:5], strict=True):
         assert (inputs[segments == 0] == EOS).all() and (sources[source_segments == 0] == EOS).all()
         assert np.array_equal(segments == 0, targets == UNSCORED) and segments.max() == source_segments.max()
         for ids in segments, source_segments:
@@ -89,7 +89,7 @@ def test_a_keyed_shuffle_gives_every_order_about_equally_often():
 def test_packing_places_every_pair_that_fits_once_and_overfills_no_row(table, source_len, seq_len):
     lengths, counts = np.array(sorted(table), int).reshape(-1, 2), np.array([table[k] for k in sorted(table)], int)
     packing, records = Packing(lengths, counts, (source_len, seq_len)), np.repeat(lengths, counts, axis=0)
-    pairs = packing.pairs(np.arange(len(packing)), np.full(len(packing), 7, np.uint64))
+    pairs = packing.records(np.arange(len(packing)), np.full(len(packing), 7, np.uint64))
     assert sorted(pairs.number) == [n for n, (s, t) in enumerate(records) if s <= source_len and t <= seq_len]
     assert np.array_equal(pairs.lengths, records[pairs.number])
     for row in range(len(packing)):
@@ -103,7 +103,7 @@ def test_forty_million_pairs_are_packed_from_their_counts():
     lengths, counts = np.unique(sample[sample.max(axis=1) <= 256], axis=0, return_counts=True)
     packing = Packing(lengths, counts * 800, (256, 256))
     assert (counts * 800 @ lengths).sum() > 0.95 * len(packing) * 512
-    numbers = packing.pairs(np.arange(1000), np.zeros(1000, np.uint64)).number
+    numbers = packing.records(np.arange(1000), np.zeros(1000, np.uint64)).number
     assert len(set(numbers)) == len(numbers) and np.histogram(numbers, 10, (0, 4e7))[0].min() > len(numbers) / 20
 
 
