@@ -45,7 +45,7 @@ class Experts(nn.Module):
         hidden_MF = self.activation(grouped_linear(x_MD, self.gate, ends_E)) * grouped_linear(x_MD, self.up, ends_E)
         y_MD = _Permute.apply(grouped_linear(self.dropout(hidden_MF), self.down, ends_E), places_M, order_M)
         y_NKD = y_MD[:pairs].unflatten(0, chosen_NK.shape)
-        return (y_NKD * weights_NK[..., None]).sum(1).to(x_BTD.dtype).view(x_BTD.shape)
+        return (y_NKD * weights_NK[..., None].to(x_BTD.dtype)).sum(1).view(x_BTD.shape)
 
     def _route(self, x_ND: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """The weights and numbers of each token's K experts."""

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .attention import Attention
 from .context import Context
+from .parts import ACTIVATIONS
 from .positions import rotate
 from .scan import recall, scan, segment_numbers
 
@@ -46,7 +47,8 @@ class LinearAttention(Attention):
 
 def _features(x: Tensor) -> Tensor:
     """elu + 1, without the cancellation that would round small values to 0."""
-    return x.clamp_max(0).exp() + F.relu(x)
+    positive = ACTIVATIONS["relu"](x)
+    return (x - positive).exp() + positive
 
 
 def _by_chunks(

@@ -1,6 +1,7 @@
-"""Mamba, RWKV, linear attention and experts, against their equations in float64, one token at a time."""
+"""Mamba, RWKV, linear attention and experts, against their equations in float64, and against transformers."""
 
 import copy
+import importlib
 from itertools import groupby
 
 import pytest
@@ -128,6 +129,57 @@ def assert_near(actual, expected, tolerance=1e-4):
 def test_outputs_and_gradients_follow_the_equations_within_each_segment(kind, length, segments):
     case = Case(kind, length)
     assert_near(case.results(segments), case.expected(segments))
+
+
+MAMBA = (
+    "in_proj.weight=up.weight+gate.weight conv1d.weight=taps conv1d.bias=taps_bias x_proj.weight=select.weight "
+    "dt_proj.weight=step.weight dt_proj.bias=step.bias A_log=decay D=skip out_proj.weight=out.weight "
+)
+RWKV = "time_mix_key=mix_k time_mix_receptance=mix_r receptance.weight=r.weight "
+EXPERTS = "experts.gate_up_proj=gate+up experts.down_proj=down "
+# The family, its class, its settings, and which of our weights make each of its own.
+THEIRS = {
+    "mamba": ("Mamba", "Mixer", {"use_bias": True}, MAMBA + "in_proj.bias=up.bias+gate.bias out_proj.bias=out.bias"),
+    "jamba": (
+        "Jamba",
+        "MambaMixer",
+        {"mamba_d_conv": 1, "mamba_d_state": 5, "rms_norm_eps": 1e-5, "use_mamba_kernels": False},
+        MAMBA
+        + "dt_layernorm.weight=step_norm.weight b_layernorm.weight=b_norm.weight c_layernorm.weight=c_norm.weight",
+    ),
+    "time": (
+        "Rwkv",
+        "SelfAttention",
+        {"attention_hidden_size": 24},
+        RWKV + "time_mix_value=mix_v time_decay=decay time_first=bonus key.weight=k.weight value.weight=v.weight "
+        "output.weight=out.weight",
+    ),
+    "channel": ("Rwkv", "FeedForward", {}, RWKV + "key.weight=up.weight value.weight=down.weight"),
+    "experts": ("Mixtral", "SparseMoeBlock", {"intermediate_size": 128}, EXPERTS + "gate.weight=router.weight"),
+    "unnormalised": (
+        "Jamba",
+        "SparseMoeBlock",
+        {"intermediate_size": 13, "num_experts": 8},
+        EXPERTS + "router.weight=router.weight",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", THEIRS)
+def test_outputs_and_gradients_match_transformers(kind):
+    case, (family, name, settings, table) = Case(kind, 20), THEIRS[kind]
+    code = importlib.import_module(f"transformers.models.{family.lower()}.modeling_{family.lower()}")
+    config = getattr(code, f"{family}Config")(hidden_size=32, experts_implementation="eager", **settings)
+    theirs, weights = getattr(code, family + name)(config, *[0] * ("Moe" not in name)), {}
+    for key, names in (pair.split("=") for pair in table.split()):
+        parts = [case.module.get_parameter(each) for each in names.split("+")]
+        weights[key] = torch.cat(parts, int(parts[0].ndim == 3)).view_as(theirs.get_parameter(key))
+
+    def call(x, _):
+        y = torch.func.functional_call(theirs, weights, (x,))
+        return y[0] if isinstance(y, tuple) else y
+
+    assert_near(case.results(), case.results(call=call))
 
 
 @pytest.mark.parametrize(("kind", "name"), [("mamba", "step.weight"), ("time", "k.weight"), ("time", "decay")])
