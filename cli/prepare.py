@@ -37,7 +37,11 @@ def prepare(
     ] = None,
     vocab_size: Annotated[int | None, typer.Option(help="By default it suits the size of the text.")] = None,
     text_key: Annotated[
-        str | None, typer.Option(help="The field or column that holds the text, if not `text`.")
+        str | None,
+        typer.Option(help="The field or column that holds the text. Alone, it makes a dataset of plain text."),
+    ] = None,
+    label_key: Annotated[
+        str | None, typer.Option(help="The field or column that holds the class or the tags, if not `label`.")
     ] = None,
     format: Annotated[
         str | None,
@@ -64,7 +68,7 @@ def prepare(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Turn text or pairs into a tokenized dataset. Run again, it continues where it stopped."""
+    """Turn text, records or images into a dataset. Run again, it continues where it stopped."""
     from .. import data
 
     if sum([tokenizer_only, plan, task is not None, finish, slurm]) > 1:
@@ -79,6 +83,7 @@ def prepare(
         "tokenizer": tokenizer,
         "vocab_size": vocab_size,
         "text_key": text_key,
+        "label_key": label_key,
         "format": format,
         "encoding": encoding,
         "skip_bad_records": skip_bad_records,

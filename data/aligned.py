@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
 from ..configs import UserError
+from .fields import SEPARATOR
 from .inputs import InputFile
-from .pieces import CHUNK, LONGEST_RECORD, SEPARATOR, Piece, too_long
+from .pieces import CHUNK, LONGEST_RECORD, Piece, too_long
 
 
 def read_lines(blocks: Iterator[bytes], path: str) -> Iterator[Piece]:

@@ -3,14 +3,17 @@
 import itertools
 import struct
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from ..configs import UserError
-from .pieces import CHUNK, SEPARATOR, BadRecord, Piece, cut_text, line_text, no_such_field
+from .fields import SEPARATOR, BadRecord, Wanted, parse_json
+from .manifest import PICTURED, PLAIN
+from .pictures import read_sample
+from .pieces import CHUNK, Piece, cut_text
 
 _INDEX_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type of the ids, sequences, documents + 1.
 _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -34,11 +37,12 @@ class _Watched:
 
 
 def read_tar(
-    stream: BinaryIO, path: str, keys: Sequence[str], to_utf8: Callable[[bytes], Iterator[bytes]]
+    stream: BinaryIO, path: str, wanted: Wanted, to_utf8: Callable[[bytes], Iterator[bytes]]
 ) -> Iterator[Piece]:
     """A field is a sample's member `NAME.KEY` or `NAME.KEY.txt` (for `text`, `NAME.txt`), or is in `NAME.json`."""
     from webdataset.tariterators import tar_file_iterator
 
+    keys = wanted.shapes[0] if wanted.kind in PLAIN else ()
     suffixes = [(f".{key.lower()}", ".txt" if key == "text" else f".{key.lower()}.txt") for key in keys]
     watched: Any = _Watched(stream)
     members = tar_file_iterator(watched, select_files=lambda name: not Path(name).name.startswith("."))
@@ -47,13 +51,15 @@ def read_tar(
             files = {member["fname"].lower(): member["data"] for member in group}
             piece = Piece("text", b"", f"{path} ({sample})", number, "sample")
             fields = [[data for name, data in files.items() if name.endswith(ends)] for ends in suffixes]
-            if len(keys) == 1 and fields[0]:
+            if wanted.kind in PICTURED:
+                yield read_sample(files, wanted, piece, to_utf8)
+            elif len(keys) == 1 and fields[0]:
                 for data in fields[0]:
                     yield from cut_text(to_utf8(data), piece)
-            elif all(len(found) == 1 for found in fields):
+            elif keys and all(len(found) == 1 for found in fields):
                 yield piece._replace(data=SEPARATOR.join(b"".join(to_utf8(data)) for [data] in fields))
             else:
-                yield _from_json(files, keys, piece)
+                yield _from_json(files, wanted, piece)
     except tarfile.TarError as error:
         raise UserError(f"cannot read {path} as a tar: {str(error).partition(' @ ')[0]}") from None
     if not watched.closed_properly():
@@ -65,12 +71,12 @@ def _sample_name(member: dict[str, Any]) -> str:
     return folder + slash + name.partition(".")[0]
 
 
-def _from_json(files: dict[str, bytes], keys: Sequence[str], piece: Piece) -> Piece:
+def _from_json(files: dict[str, bytes], wanted: Wanted, piece: Piece) -> Piece:
     records = [data for name, data in files.items() if name.endswith(".json")]
     if len(records) != 1:
-        return piece.bad(no_such_field([Path(name).name.partition(".")[2] for name in files], keys))
+        return piece.bad(wanted.missing([Path(name).name.partition(".")[2] for name in files]))
     try:
-        return piece._replace(data=line_text(records[0], keys))
+        return piece._replace(data=wanted.take(parse_json(records[0])))
     except BadRecord as cause:
         return piece.bad(str(cause))
 

@@ -4,11 +4,11 @@ import json
 import os
 import re
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from ..configs import UserError
-from .pieces import BadRecord
+from .fields import BadRecord
 
 if TYPE_CHECKING:
     from .huggingface import HuggingFace
@@ -69,7 +69,7 @@ class Template:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         given = {"raise_exception": _refuse, "strftime_now": lambda format: datetime.now().strftime(format)}
         given |= {"tools": None, "documents": None, **tokenizer.named_tokens}
         # `transformers` has a tag with which a template may mark the answers. They are found without it here.

@@ -11,6 +11,8 @@ from .tokens import Tokens
 SHARE = 0.02
 CAP = 10_000_000  # Tokens.
 PAIRS_CAP = 250_000  # About 4,000 pairs of sentences: evaluation may translate every one.
+RECORDS_SHARE, RECORDS_CAP = 0.1, 2000  # For the records of fine-tuning and for images, counted whole.
+_FIRST_HELD = 4  # A class of only so many records keeps them all.
 _SHORTEST_CUT = 1000  # A single document of fewer tokens is left whole.
 
 
@@ -26,11 +28,10 @@ class Tally:
         self.bytes += bytes
 
 
-def divide(encoded: Encoded, kept: Tally, held: Tally, share: float, budget: int) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens to keep and those to hold out, added to the two tallies.
+def by_tokens(encoded: Encoded, kept: Tally, held: Tally, share: float, budget: int) -> np.ndarray:
+    """Which documents to hold out: one whenever the held-out tokens have fallen behind their share.
 
-    A document is held out whenever the held-out tokens have fallen behind their share. That spreads them
-    over the whole input, and does not favour short documents as waiting for one that fits would.
+    That spreads them over the whole input, and does not favour short documents as waiting for one that fits would.
     """
     chosen = np.zeros(len(encoded.passages), bool)
     seen, taken = kept.tokens, held.tokens
@@ -40,6 +41,22 @@ def divide(encoded: Encoded, kept: Tally, held: Tally, share: float, budget: int
             taken += tokens
         else:
             seen += tokens
+    return chosen
+
+
+def by_class(classes: list[str], seen: dict[str, int], share: float) -> np.ndarray:
+    """Which records to hold out: one of each run of a class's, in a place that moves on. `seen` counts them."""
+    chosen = np.zeros(len(classes), bool)
+    if share:
+        period = round(1 / share)
+        for number, name in enumerate(classes):
+            run, place = divmod(seen.get(name, 0), period)
+            chosen[number], seen[name] = place == (_FIRST_HELD + run) % period, seen.get(name, 0) + 1
+    return chosen
+
+
+def divide(encoded: Encoded, chosen: np.ndarray, kept: Tally, held: Tally) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens to keep and those to hold out, added to the two tallies."""
     for tally, passages in (kept, encoded.passages[~chosen]), (held, encoded.passages[chosen]):
         tokens, size, _, ends = passages.sum(axis=0).tolist()
         tally.add(ends, tokens, size)

@@ -12,7 +12,7 @@ import tokenizers
 
 from ..configs import UserError
 from .chat import Messages, Rendered, Template
-from .pieces import BadRecord
+from .fields import BadRecord
 from .tokenizer import CHAT_TEMPLATE_FILE, HUGGING_FACE_FILE, HUGGING_FACE_SETTINGS, Ids, Tokenizer
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ import numpy as np
 
 from ..configs import UserError
 from ..configs.fields import user_path
+from .fields import BadRecord
 from .manifest import FRAME_DTYPE
 from .order import uniform
-from .pieces import BadRecord
 
 SHORTER_SIDE, LONGER_SIDE = 512, 2048  # At most, as stored.
 MOST_PIXELS = 80_000_000  # Of an input. A small file can claim any size.
@@ -123,7 +123,7 @@ def _square(stored: np.ndarray, size: int, channels: int, drawn: list[float] | N
     from PIL import Image
 
     if length:
-        image = Image.open(io.BytesIO(data[:length]), formats=("JPEG", "PNG"))
+        image = Image.open(io.BytesIO(data[:length].tobytes()), formats=("JPEG", "PNG"))
     else:
         image = Image.frombytes("L" if bands == 1 else "RGB", (width, height), data.tobytes())
     if bands > channels:

@@ -27,6 +27,7 @@ _UNREADABLE = {
     **dict.fromkeys([".pdf", ".doc", ".docx", ".epub"], "convert it to plain text"),
     ".arrow": "convert it to Parquet",
 }
+_IDX = re.compile(r"(.*)(?:images([-.])idx3|labels([-.])idx1)([-.]ubyte(\.\w+)?)")  # As MNIST names its files.
 _NOTES = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
 _LITTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
 
@@ -36,7 +37,7 @@ class InputFile(NamedTuple):
     format: str
     compression: str | None
     size: int
-    sides: tuple["InputFile", ...] = ()  # If this stands for two aligned files, those of source and target.
+    sides: tuple["InputFile", ...] = ()  # If this stands for several files: source and target, or images and theirs.
 
     @staticmethod
     def aligned(source: "InputFile", target: "InputFile") -> "InputFile":
@@ -136,6 +137,15 @@ def _identify(path: Path, format: str | None) -> InputFile:
         if not (index.is_file() and tokens.is_file()):
             raise UserError(f"{path} is not half of a Megatron dataset, which needs {tokens.name} and {index.name}")
         return InputFile(str(tokens), "megatron", None, tokens.stat().st_size)
+    if not format and (named := _IDX.fullmatch(path.name)):
+        halves = [
+            path.with_name(f"{named[1]}{half}{named[2] or named[3]}idx{n}{named[4]}")
+            for half, n in [("images", 3), ("labels", 1)]
+        ]
+        if not all(half.is_file() for half in halves):
+            raise UserError(f"{path} is half of a dataset, which needs {halves[0].name} and {halves[1].name}")
+        sides = tuple(_identify(half, "text") for half in halves)
+        return InputFile(sides[0].path, "idx", None, sum(side.size for side in sides), sides)
     compression = _COMPRESSIONS.get(suffix)
     if compression and suffix not in _BY_SUFFIX:
         suffix = Path(path.stem).suffix.lower()

@@ -4,11 +4,12 @@ import codecs
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ..configs import UserError
-from .pieces import CHUNK, LONGEST_RECORD, BadRecord, Piece, record_text, to_utf8, too_long
+from .fields import BadRecord, Wanted, to_utf8
+from .pieces import CHUNK, LONGEST_RECORD, Piece, too_long
 
 # An array, or an object whose first line is left open.
 _NOT_LINES = re.compile(rb"\s*(\[|\{([^\r\n]*[,\[{])?[ \t]*[\r\n])")
@@ -16,11 +17,11 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _parse_json = json.JSONDecoder(strict=False).raw_decode
 
 
-def read_json(blocks: Iterator[bytes], path: str, keys: Sequence[str]) -> Iterator[Piece]:
+def read_json(blocks: Iterator[bytes], path: str, wanted: Wanted) -> Iterator[Piece]:
     head = next(blocks, b"")
     blocks = itertools.chain([head], blocks)
     if _NOT_LINES.match(head):
-        return _read_values(_Text(blocks, path), path, keys)
+        return _read_values(_Text(blocks, path), path, wanted)
     return _read_lines(blocks, path)
 
 
@@ -84,7 +85,7 @@ class _Text:
         return bool(more)
 
 
-def _read_values(text: _Text, path: str, keys: Sequence[str]) -> Iterator[Piece]:
+def _read_values(text: _Text, path: str, wanted: Wanted) -> Iterator[Piece]:
     in_array = False
     while character := text.peek():
         if character == "[]"[in_array]:
@@ -93,8 +94,8 @@ def _read_values(text: _Text, path: str, keys: Sequence[str]) -> Iterator[Piece]
             continue
         piece, record = Piece("text", b"", path, text.line), text.value()
         try:
-            bare = in_array and isinstance(record, str) and len(keys) == 1
-            yield piece._replace(data=to_utf8(record) if bare else record_text(record, keys))
+            bare = in_array and isinstance(record, str) and wanted.kind == "text"
+            yield piece._replace(data=to_utf8(record) if bare else wanted.take(record))
         except BadRecord as cause:
             yield piece.bad(str(cause))
     if in_array:

@@ -67,7 +67,7 @@ class Packing:
 
 
 def fits(lengths: np.ndarray, widths: tuple[int, ...]) -> np.ndarray:
-    return (lengths <= widths).all(axis=1)
+    return np.asarray((lengths <= widths).all(axis=1))
 
 
 def _patterns(sizes: np.ndarray, members: np.ndarray, widths: tuple[int, ...]) -> Iterator[tuple[list[int], int]]:

@@ -22,7 +22,7 @@ import numpy as np
 
 from ..configs import UserError
 from .encoding import Encoded
-from .holdout import Tally, divide
+from .holdout import Tally, by_class, by_tokens, divide
 from .inputs import InputFile
 from .manifest import UNFINISHED, Shard, digest, write_atomically
 from .pieces import Piece, Reading
@@ -61,6 +61,7 @@ class State:
     empty: int = 0
     shards: list[Shard] = field(default_factory=list)
     stamp: str = ""  # Of the input, once all of it is in the tallies and the shards.
+    classes: dict[str, int] = field(default_factory=dict)  # The records of each, while some are being held out.
 
     def save(self, path: Path) -> None:
         write_atomically(path, json.dumps(asdict(self)).encode())
@@ -134,7 +135,7 @@ class PartWriter:
         for count, chunk in enumerate(in_chunks(pieces), 1):
             if self.workers.closed:
                 raise CancelledError
-            checksum = crc32(b"\xff".join([piece.data for piece in chunk]), checksum)
+            checksum = crc32(b"\xff".join([piece.data + (piece.image or b"") for piece in chunk]), checksum)
             yield count, checksum, chunk
 
     def _encode(
@@ -152,8 +153,16 @@ class PartWriter:
             for encoded in self.workers.map(marking()):
                 state.chunks, state.checksum = marks.popleft()
                 before, shards = copy.copy(state), len(series.done)
-                state.kept, state.held = copy.copy(state.kept), copy.copy(state.held)
-                kept, taken = divide(encoded, state.kept, state.held, part.held_share, part.held_budget)
+                state.kept, state.held, state.classes = (
+                    copy.copy(state.kept),
+                    copy.copy(state.held),
+                    dict(state.classes),
+                )
+                if encoded.classes is None:
+                    chosen = by_tokens(encoded, state.kept, state.held, part.held_share, part.held_budget)
+                else:
+                    chosen = by_class(encoded.classes, state.classes, part.held_share)
+                kept, taken = divide(encoded, chosen, state.kept, state.held)
                 for complaint in encoded.skipped[: max(0, _COMPLAINTS_SHOWN - state.skipped)]:
                     log.warning(f"skipping {complaint}")
                 state.skipped += len(encoded.skipped)

@@ -5,18 +5,16 @@ UTF-8 are left to the workers, of which there are many.
 """
 
 import codecs
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from ..configs import UserError
-from .manifest import FIELDS
+from .fields import SEPARATOR, SHAPES, BadRecord, Wanted, not_utf8, parse_json
 
 CHUNK = 2**20  # Bytes handed to a worker at a time.
 LONGEST_WHOLE = 4 * 2**20  # A longer document is cut up, and encoded by several workers.
 LONGEST_RECORD = 128 * 2**20  # Of formats whose records must be parsed whole.
-SEPARATOR = b"\xff"  # Between the fields of a record. UTF-8 never has this byte.
 
 # Where a long document is cut, best first: between two words, at a line's start, between two characters.
 _CUTS = [
@@ -24,7 +22,6 @@ _CUTS = [
     for boundary in (rb"[A-Za-z](?= [A-Za-z])", rb"\S\r?\n(?=\S)", rb"(?<=.)(?=[^\x80-\xbf])", rb"")
 ]
 _END_OF_A_CHARACTER = re.compile(rb"[\x80-\xbf]{0,3}")
-_parse_json = json.JSONDecoder(strict=False).decode
 
 
 class Reading(NamedTuple):
@@ -36,15 +33,23 @@ class Reading(NamedTuple):
     skip_bad_records: bool = False
     kind: str = "text"
     as_bytes: bool = False  # Then a plain text may start and end inside a character, as after `head -c`.
+    label_key: str | None = None
+    labels: Sequence[str] = ()  # The classes of all the inputs, by id.
+    has_messages: bool = False  # Whether any record needs a chat template.
+    with_images: bool = True  # Otherwise each is empty.
 
     @property
-    def keys(self) -> tuple[str, ...]:
-        """The names of the fields to read."""
-        return (self.text_key,) if self.text_key else FIELDS[self.kind]
+    def wanted(self) -> Wanted:
+        """A key that the user named takes the place of a record's first field, or of its label."""
+        first = self.text_key if self.kind in ("text", "labels", "tags") else None
+        shapes = [
+            (first or shape[0], *([self.label_key] if self.label_key else shape[1:])) for shape in SHAPES[self.kind]
+        ]
+        return Wanted(self.kind, shapes)
 
 
 class Piece(NamedTuple):
-    """`data` is a record's fields as UTF-8 `text`, whole `lines`, uint32 `ids`, or why a record is `bad`."""
+    """`data` is a record's joined fields as `text`, whole `lines`, uint32 `ids`, or why a record is `bad`."""
 
     kind: Literal["text", "lines", "ids", "bad"]
     data: bytes
@@ -53,17 +58,19 @@ class Piece(NamedTuple):
     unit: str = "line"
     before: bytes = b""  # If this continues a document, the character before it.
     ends: bool = True  # Whether the document ends here.
+    image: bytes | None = None  # The file, if the record has one.
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + len(self.image or b"")
 
     def bad(self, cause: str, lines_in: int = 0) -> "Piece":
         return self._replace(kind="bad", data=cause.encode(errors="replace"), line=self.line + lines_in)
 
     @property
     def complaint(self) -> str:
-        return f"{self.path}, {self.unit} {self.line}: {self.data.decode()}"
-
-
-class BadRecord(Exception):
-    """The message is the cause."""
+        place = f", {self.unit} {self.line}" if self.unit else ""
+        return f"{self.path}{place}: {self.data.decode()}"
 
 
 def too_long(path: str, line: int) -> UserError:
@@ -89,96 +96,31 @@ def cut_text(blocks: Iterable[bytes], start: Piece) -> Iterator[Piece]:
     yield start._replace(data=bytes(rest))
 
 
-def find_key(names: Sequence[str], key: str) -> int | None:
-    """Which name is `key`: exactly, or else the only one that is but for letter case and spaces around it."""
-    if key in names:
-        return names.index(key)
-    alike = [number for number, name in enumerate(names) if name.strip().casefold() == key.strip().casefold()]
-    return alike[0] if len(alike) == 1 else None
-
-
-def no_such_field(names: Sequence[str], keys: Sequence[str]) -> str:
-    key = next((key for key in keys if find_key(names, key) is None), keys[0])
-    shown = ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
-    advice = (
-        f"All records of a dataset are of one kind, and these need {' and '.join(map(repr, keys))}"
-        if len(keys) > 1
-        else "Pairs need text in 'source' and 'target', in every input. Name any other text's field with --text-key"
-    )
-    return f"there is no field {key!r}; the fields are {shown or 'none'}. {advice}"
-
-
-def record_text(record: Any, keys: Sequence[str]) -> bytes:
-    """The fields of a parsed JSON record."""
-    if not isinstance(record, dict):
-        raise BadRecord(f'a record must be an object such as {{"{keys[0]}": ...}}, not {_excerpt(record)}')
-    fields = []
-    for key in keys:
-        if key not in record:
-            names = list(record)
-            if (number := find_key(names, key)) is None:
-                raise BadRecord(no_such_field(names, keys))
-            key = names[number]
-        if not isinstance(text := record[key], str):
-            raise BadRecord(f"the field {key!r} must be a string, not {_excerpt(text)}")
-        fields.append(to_utf8(text))
-    return SEPARATOR.join(fields)
-
-
-def line_text(line: bytes, keys: Sequence[str]) -> bytes:
-    """The fields of a JSON record."""
-    try:
-        # Files that were joined with `cat` have byte-order marks in the middle.
-        return record_text(_parse_json(line.decode().removeprefix("\ufeff")), keys)
-    except UnicodeDecodeError as error:
-        raise BadRecord(not_utf8(line[error.start])) from None
-    except json.JSONDecodeError as error:
-        raise BadRecord(f"invalid JSON at column {error.colno}: {error.msg}") from None
-    except (RecursionError, ValueError):
-        raise BadRecord("its JSON is nested too deeply or has a number of thousands of digits") from None
-
-
-def to_utf8(text: str) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        code = ord(text[error.start])
-        if 0xDC80 <= code <= 0xDCFF:  # How `surrogateescape` keeps an undecodable byte.
-            raise BadRecord(not_utf8(code - 0xDC00)) from None
-        raise BadRecord(f"the text has half of a surrogate pair, U+{code:X}, which is not a character") from None
-
-
-def not_utf8(byte: int) -> str:
-    return (
-        f"the byte 0x{byte:02X} is not UTF-8. If this is text in another encoding, "
-        "name it with --encoding (Western Windows: cp1252)"
-    )
-
-
-def _excerpt(value: Any) -> str:
-    return {dict: "an object", list: "an array"}.get(type(value)) or json.dumps(value)[:40]
-
-
 def documents(chunk: Iterable[Piece], reading: Reading) -> Iterator[Piece]:
     """The chunk as checked `text` and `ids` of bounded size, and as `bad` records if those may be skipped."""
-    keys = reading.keys
+    wanted = reading.wanted
     for piece in chunk:
-        for parsed in _parse_lines(piece, keys) if piece.kind == "lines" else [_check(piece, reading)]:
-            if parsed.kind == "bad" and not reading.skip_bad_records:
-                raise UserError(
-                    f"{parsed.complaint}\nFix it, or pass --skip-bad-records, and run the command again; "
-                    "finished shards are kept."
-                )
-            if len(parsed.data) > LONGEST_WHOLE and len(keys) == 1:
+        for parsed in _parse_lines(piece, wanted) if piece.kind == "lines" else [_check(piece, reading)]:
+            if parsed.kind == "bad":
+                refuse(parsed, reading)
+            if len(parsed.data) > LONGEST_WHOLE and reading.kind == "text":
                 yield from cut_text([parsed.data], parsed)
             else:
                 yield parsed
 
 
-def _parse_lines(piece: Piece, keys: Sequence[str]) -> Iterator[Piece]:
+def refuse(bad: Piece, reading: Reading) -> None:
+    """Unless bad records may be skipped."""
+    if not reading.skip_bad_records:
+        raise UserError(
+            f"{bad.complaint}\nFix it, or pass --skip-bad-records, and run the command again; finished shards are kept."
+        )
+
+
+def _parse_lines(piece: Piece, wanted: Wanted) -> Iterator[Piece]:
     for number, line in enumerate(piece.data.splitlines(), piece.line):
         try:
-            yield Piece("text", line_text(line, keys), piece.path, number)
+            yield Piece("text", wanted.take(parse_json(line)), piece.path, number)
         except BadRecord as cause:
             if line.decode(errors="replace").replace("\ufeff", "").strip():
                 yield piece.bad(str(cause), number - piece.line)
@@ -188,7 +130,7 @@ def _check(piece: Piece, reading: Reading) -> Piece:
     if piece.kind != "text":
         return piece
     ragged = reading.as_bytes and reading.kind == "text" and piece.unit == "line"
-    for text in piece.data.split(SEPARATOR, len(reading.keys) - 1):
+    for text in piece.data.split(SEPARATOR, int(reading.kind == "pairs")):
         if ragged and not piece.before:
             text = _END_OF_A_CHARACTER.sub(b"", text, count=1)
         try:

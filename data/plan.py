@@ -9,19 +9,21 @@ from ..configs import UserError
 from ..configs.fields import user_path
 from . import holdout
 from .inputs import InputFile
-from .manifest import MANIFEST, UNFINISHED, digest, write_atomically
+from .manifest import LABELLED, MANIFEST, PLAIN, UNFINISHED, digest, write_atomically
 from .parts import Part, lock, stamp
 from .pieces import Reading
 from .readers import check_alignment
 from .selection import Paths, split_files, training_files, with_kind
+from .survey import take_census
 from .tokenizer import FILES, Bytes, Tokenizer, load_tokenizer
-from .vocabulary import learn_tokenizer, named_tokenizer
+from .vocabulary import learn_tokenizer, named_classes, named_tokenizer
 from .workers import count_workers
 
 RECIPE = "recipe.json"  # What a dataset was made from. It tells a rerun from a different request.
 SHARD_TOKENS = 2**28
 _BYTES_PER_TOKEN = 4  # Roughly.
 _SHARDS_PER_PART = 2
+_MOST_CLASSES = 100_000
 
 
 class Plan(NamedTuple):
@@ -54,6 +56,7 @@ def plan_parts(
     tokenizer: str | Path | None = None,
     vocab_size: int | None = None,
     text_key: str | None = None,
+    label_key: str | None = None,
     format: str | None = None,
     encoding: str | None = None,
     skip_bad_records: bool = False,
@@ -61,37 +64,45 @@ def plan_parts(
     workers: int | None = None,
 ) -> int:
     """Fix the tokenizer and divide the input. Gives the number of parts, or 0 if `out` is finished."""
-    out = user_path(out)
-    valid_files = split_files(valid, valid_source, valid_target, format, out, "--valid-")
-    train_files = training_files(split_files(inputs, source, target, format, out), valid_files)
+    out, reading = user_path(out), Reading(text_key, format, encoding, skip_bad_records, label_key=label_key)
+    valid_files = split_files(valid, valid_source, valid_target, reading, out, "--valid-")
+    train_files = training_files(split_files(inputs, source, target, reading, out), valid_files)
     shard_tokens = SHARD_TOKENS if shard_tokens is None else shard_tokens
     if shard_tokens < 1:
         raise UserError(f"--shard-tokens {shard_tokens} is impossible; use a positive number")
     named = named_tokenizer(tokenizer, vocab_size)
+    reading = with_kind(reading._replace(as_bytes=isinstance(named, Bytes)), train_files + valid_files)
+    if reading.kind == "images" and not named:
+        named = Bytes()  # Nothing is tokenized, but every dataset and checkpoint has a tokenizer.
     if not (train_files or named):
         raise UserError("a dataset with no training split needs the model's tokenizer; give --tokenizer DATASET")
-    reading = Reading(text_key, format, encoding, skip_bad_records, as_bytes=isinstance(named, Bytes))
-    reading = with_kind(reading, train_files + valid_files)
+    fields = reading.wanted.shapes[0] + (() if reading.kind in PLAIN else (reading.kind,))
     chosen_by = [named.fingerprint if named else tokenizer, vocab_size]
     recipe = {
-        "options": digest([chosen_by, bool(valid_files), *reading.keys, format, encoding, shard_tokens]),
+        "options": digest([chosen_by, bool(valid_files), *fields, format, encoding, shard_tokens]),
         "train": stamp(train_files),
         "valid": stamp(valid_files),
     }
-    cap = holdout.CAP if reading.kind == "text" else holdout.PAIRS_CAP
-    parts = _divide("train", train_files, shard_tokens, 0 if valid_files else cap)
-    parts += _divide("valid", valid_files, shard_tokens, 0)
-
     previous = json.loads((out / RECIPE).read_bytes()) if (out / RECIPE).is_file() else {}
     if (out / MANIFEST).exists():
         if previous != recipe:
             raise _occupied(out, "a dataset made from other inputs or options, or whose inputs have changed")
         return 0
     check_alignment(train_files + valid_files, reading)
+    cap = 0 if valid_files else holdout.CAP if reading.kind == "text" else holdout.PAIRS_CAP
+    parts = _divide("train", train_files, shard_tokens, cap) + _divide("valid", valid_files, shard_tokens, 0)
+    if reading.kind not in PLAIN:
+        census = take_census(train_files + valid_files, reading, count_workers(workers))
+        labels = _classes(census.classes, named_classes(tokenizer), reading) if reading.kind in LABELLED else ()
+        reading = reading._replace(labels=labels, has_messages=census.has_messages)
+        share = 0 if valid_files else min(holdout.RECORDS_SHARE, holdout.RECORDS_CAP / max(census.records, 1))
+        parts = [part._replace(held_share=share) for part in parts]
     if any(out.glob("*.tar")) and (out / UNFINISHED).is_dir():
         # It is still the same dataset if bad files were mended or left out.
         if previous.get("options") != recipe["options"] or not _sources(parts) <= _sources(Plan.load(out).parts):
             raise _occupied(out, "finished shards of a dataset with other inputs or options")
+        if tuple(Plan.load(out).reading.labels) != reading.labels:
+            raise _occupied(out, "finished shards in which the classes have other numbers")
     else:
         _check_free(out)
         words, count = tokenizer == "words", count_workers(workers)
@@ -118,7 +129,7 @@ def prepare_tokenizer(
 ) -> Tokenizer:
     """Learn a tokenizer from a sample of all the inputs, and write it alone to the folder `out`."""
     out, reading = user_path(out), Reading(**reading_options)
-    files = training_files(split_files(inputs, source, target, reading.format, out), [])
+    files = training_files(split_files(inputs, source, target, reading, out), [])
     reading = with_kind(reading, files)
     check_alignment(files, reading)
     learned = named_tokenizer(tokenizer, vocab_size) or learn_tokenizer(
@@ -130,6 +141,20 @@ def prepare_tokenizer(
         _check_free(out)
         _write_tokenizer(learned, out, out)
     return learned
+
+
+def _classes(found: tuple[str, ...], inherited: tuple[str, ...], reading: Reading) -> tuple[str, ...]:
+    """A test set keeps the ids of the dataset whose tokenizer it takes, even if it lacks some of its classes."""
+    if set(found) <= set(inherited):
+        return inherited
+    if not 1 < len(found) <= _MOST_CLASSES:
+        advice = {
+            "images": "put each class in a folder of its own, or give each image a caption in a .txt of its name",
+            "labels": "name another field with --label-key, or read the text alone with --text-key",
+        }.get(reading.kind, "name another field with --label-key")
+        count = f"only the class {found[0]!r}" if len(found) == 1 else f"{len(found):,} classes"
+        raise UserError(f"the inputs have {count}; {advice}")
+    return found
 
 
 def _sources(parts: list[Part]) -> set[tuple[str, tuple[Path, ...]]]:

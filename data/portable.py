@@ -49,7 +49,7 @@ def portable_files(
         settings = {"eos_token": pieces[tokenizer.eos_id], "split_special_tokens": True}
         settings["clean_up_tokenization_spaces"] = False
     first, last = list(prefix), [tokenizer.eos_id] if suffix else []
-    spelled = [library.id_to_token(number) for number in first]
+    spelled: list[Any] = [library.id_to_token(number) for number in first]
     bare, whole = library.encode("a", add_special_tokens=False).ids, library.encode("a").ids
     if (first and first != whole[: len(first)]) or (last and whole != first + bare + last):
         _frame_texts(library, first, last)

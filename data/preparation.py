@@ -18,7 +18,7 @@ from .catalog import write_catalog
 from .dataset import Dataset, describe
 from .encoding import encode_chunk
 from .holdout import Tally, find_tail
-from .manifest import FIELDS, MANIFEST, UNFINISHED, Manifest, Shard, Split, write_atomically
+from .manifest import FIELDS, MANIFEST, PROMPTED, UNFINISHED, Manifest, Shard, Split, stored_dtype, write_atomically
 from .parts import PartWriter, finished_state
 from .plan import Plan, plan_parts
 from .progress import show_progress
@@ -60,7 +60,8 @@ def write_parts(out: str | Path, task: int = 0, tasks: int = 1, *, workers: int 
         show_progress("tokenizing", sum(file.size for part in parts for file in part.files)) as advance,
         ThreadPoolExecutor(-(-count // _WORKERS_PER_READER)) as readers,
     ):
-        writer = PartWriter(out, plan.reading, tokenizer.dtype, plan.shard_tokens, pool, advance)
+        dtype = np.dtype(stored_dtype(plan.reading.kind, tokenizer.vocab_size))
+        writer = PartWriter(out, plan.reading, dtype, plan.shard_tokens, pool, advance)
         try:
             for part in as_completed([readers.submit(writer.write, part) for part in parts]):
                 part.result()
@@ -116,10 +117,11 @@ def _join(out: Path) -> Manifest:
     if empty:
         log.info(f"empty documents, each kept as one end-of-document token: {empty:,}")
 
+    dtype = stored_dtype(kind, tokenizer.vocab_size)
     if plan.parts[0].held_share:
-        with ShardSeries(out / "valid-00000", tokenizer.dtype.str, plan.shard_tokens, []) as valid:
+        with ShardSeries(out / "valid-00000", dtype, plan.shard_tokens, []) as valid:
             for part in plan.parts:
-                valid.write(np.fromfile(part.work_file(out, "held"), tokenizer.dtype))
+                valid.write(np.fromfile(part.work_file(out, "held"), dtype))
             if kind == "text":
                 valid.write(_move_tail(out, shards["train"], tallies["train"], tallies["valid"], tokenizer))
         shards["valid"] = valid.done
@@ -127,9 +129,11 @@ def _join(out: Path) -> Manifest:
     splits = {name: Split(t.documents, t.bytes if known else None, shards[name]) for name, t in tallies.items()}
     if kind != "text":
         for name, split in splits.items():
-            tokens = Tokens(LocalStore(str(out)), split.shards, tokenizer.dtype.str)
+            tokens = Tokens(LocalStore(str(out)), split.shards, dtype)
             splits[name] = write_catalog(out / f"catalog-{name}", split, tokens, kind, tokenizer.eos_id)
-    return Manifest(tokenizer.vocabulary, splits, skipped, kind)
+    own = kind in PROMPTED and tokenizer.has_chat_template
+    template = "tokenizer" if own else "plain" if plan.reading.has_messages else None
+    return Manifest(tokenizer.vocabulary, splits, skipped, kind, tuple(plan.reading.labels), template)
 
 
 def _move_tail(out: Path, shards: list[Shard], train: Tally, valid: Tally, tokenizer: Tokenizer) -> np.ndarray:

@@ -11,7 +11,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,10 +19,11 @@ from typing import Any, BinaryIO
 from ..configs import UserError
 from .aligned import align, read_lines, require_equal_lines
 from .archives import read_megatron, read_tar
+from .fields import SHAPES, BadRecord, parse_json
 from .inputs import InputFile
 from .jsonfiles import read_json
-from .manifest import FIELDS
-from .pieces import CHUNK, BadRecord, Piece, Reading, cut_text, line_text
+from .pictures import read_idx, read_sample
+from .pieces import CHUNK, Piece, Reading, cut_text
 from .tables import read_csv, read_parquet
 
 if sys.version_info >= (3, 14):
@@ -45,16 +46,18 @@ _DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
 
 def read_file(file: InputFile, reading: Reading, advance: Callable[[int], None]) -> Iterator[Piece]:
     """The file's pieces, in order. `advance` is told how many more of its bytes on disk are done."""
-    if file.sides:
+    if file.format == "aligned":
         yield from align(file, [read_file(side, reading, advance) for side in file.sides])
         return
     try:
-        with Path(file.path).open("rb") as raw, _DECOMPRESSORS[file.compression](raw) as stream:
+        with ExitStack() as opened:
+            raws = [opened.enter_context(Path(side.path).open("rb")) for side in file.on_disk]
+            streams = [_DECOMPRESSORS[side.compression](raw) for side, raw in zip(file.on_disk, raws, strict=True)]
             done = unreported = 0
-            for piece in _read(stream, file, reading):
-                yield piece
-                if (unreported := unreported + len(piece.data)) >= CHUNK:
-                    reached = max(done, raw.tell())
+            for piece in _read(list(map(opened.enter_context, streams)), file, reading):
+                yield piece._replace(image=b"") if piece.image and not reading.with_images else piece
+                if (unreported := unreported + piece.size) >= CHUNK:
+                    reached = max(done, raws[0].tell())
                     advance(reached - done)
                     done, unreported = reached, 0
             advance(file.size - done)
@@ -64,7 +67,7 @@ def read_file(file: InputFile, reading: Reading, advance: Callable[[int], None])
 
 def check_alignment(files: Iterable[InputFile], reading: Reading) -> None:
     for file in files:
-        if file.sides:
+        if file.format == "aligned":
             require_equal_lines(file, [read_file(side, reading, lambda _: None) for side in file.sides])
 
 
@@ -72,7 +75,7 @@ def in_chunks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     chunk, size = [], 0
     for piece in pieces:
         chunk.append(piece)
-        size += len(piece.data) + _PIECE_COST
+        size += piece.size + _PIECE_COST
         if size >= CHUNK * 3 // 4:
             yield chunk
             chunk, size = [], 0
@@ -80,13 +83,23 @@ def in_chunks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield chunk
 
 
-def _read(stream: BinaryIO, file: InputFile, reading: Reading) -> Iterator[Piece]:
-    path, keys = file.path, reading.keys
+def _read(streams: list[BinaryIO], file: InputFile, reading: Reading) -> Iterator[Piece]:
+    stream, path, wanted = streams[0], file.path, reading.wanted
+
+    def to_utf8(data: bytes) -> Iterator[bytes]:
+        return _utf8(io.BytesIO(data), path, reading.encoding)
+
     match file.format:
+        case "image":
+            contents = [stream.read() if reading.with_images else b"", *(other.read() for other in streams[1:])]
+            files = {side.path.lower(): data for side, data in zip(file.sides, contents, strict=True)}
+            return iter([read_sample(files, wanted, Piece("text", b"", path, 1, ""), to_utf8, Path(path).parent.name)])
+        case "idx":
+            return read_idx(stream, streams[1], file, wanted)
         case "parquet":
-            return read_parquet(stream, path, keys)
+            return read_parquet(stream, path, wanted)
         case "tar":
-            return read_tar(stream, path, keys, lambda data: _utf8(io.BytesIO(data), path, reading.encoding))
+            return read_tar(stream, path, wanted, to_utf8)
         case "megatron":
             return read_megatron(stream, path)
     blocks = _utf8(stream, path, reading.encoding)
@@ -94,9 +107,9 @@ def _read(stream: BinaryIO, file: InputFile, reading: Reading) -> Iterator[Piece
         case "lines":
             return read_lines(blocks, path)
         case "json":
-            return read_json(blocks, path, keys)
+            return read_json(blocks, path, wanted)
         case "csv" | "tsv":
-            return read_csv(blocks, path, keys, "," if file.format == "csv" else "\t")
+            return read_csv(blocks, path, wanted, "," if file.format == "csv" else "\t")
     return _read_text(blocks, path, reading)
 
 
@@ -142,8 +155,8 @@ def _read_text(blocks: Iterator[bytes], path: str, reading: Reading) -> Iterator
 
 
 def _is_record(line: bytes, reading: Reading) -> bool:
-    for keys in reading.keys, *FIELDS.values():
+    for trial in reading, *(Reading(kind=kind) for kind in SHAPES):
         with suppress(BadRecord):
-            line_text(line, keys)
+            trial.wanted.take(parse_json(line))
             return True
     return False

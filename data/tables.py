@@ -3,12 +3,15 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from ..configs import UserError
-from .pieces import CHUNK, LONGEST_RECORD, SEPARATOR, BadRecord, Piece, find_key, no_such_field, to_utf8, too_long
+from .fields import SEPARATOR, BadRecord, Wanted
+from .manifest import PICTURED, PLAIN
+from .pieces import CHUNK, LONGEST_RECORD, Piece, too_long
 
+NUMBERED = re.compile(r"column:([1-9]\d{0,5})")  # The key of a column that has no name.
 _DELIMITERS = ",;\t|"
 _HEAD_LINES = 1000  # From which the dialect is told.
 _TITLE_LINES = 20  # How far down the header may be.
@@ -18,10 +21,10 @@ class _Header(NamedTuple):
     lines: int  # Up to and including it; 0 if the table has none.
     delimiter: str
     names: list[str]
-    columns: list[int]
+    columns: dict[str, int]  # By key.
 
 
-def read_csv(blocks: Iterator[bytes], path: str, keys: Sequence[str], usual_delimiter: str) -> Iterator[Piece]:
+def read_csv(blocks: Iterator[bytes], path: str, wanted: Wanted, usual_delimiter: str) -> Iterator[Piece]:
     """A key names a column of the header, or is `column:N` for a file that has no header."""
     csv.field_size_limit(LONGEST_RECORD)
     lines = _lines(blocks, path)
@@ -29,18 +32,18 @@ def read_csv(blocks: Iterator[bytes], path: str, keys: Sequence[str], usual_deli
     if not any(line.strip() for line in head):
         return
     delimiters = usual_delimiter + _DELIMITERS
-    if numbered := re.fullmatch(r"column:([1-9]\d{0,5})", keys[0]):
-        header = _without_header(head, delimiters, int(numbered[1]) - 1)
-    else:
-        header = _find_header(head, path, keys, delimiters)
+    numbered = {key: int(found[1]) - 1 for key in wanted.shapes[0] if (found := NUMBERED.fullmatch(key))}
+    header = _without_header(head, delimiters, numbered) if numbered else _find_header(head, path, wanted, delimiters)
     rows = csv.reader(itertools.chain(head[header.lines :], lines), **_dialect(head, header))
     while True:
         piece = Piece("text", b"", path, header.lines + rows.line_num + 1)
         try:
             if (row := next(rows, None)) is None:
                 return
-            if (_filled(row) or row == [""]) and not _repeats(row, header):  # `""` is an empty document.
-                yield piece._replace(data=_cells(row, header))
+            if (_filled(row) or (row == [""] and wanted.kind in PLAIN)) and not _repeats(
+                row, header
+            ):  # `""` is an empty document.
+                yield piece._replace(data=wanted.join(_cells(row, header)))
         except csv.Error as error:
             yield piece.bad(f"the row's quotation marks do not pair up ({error})")
         except BadRecord as cause:
@@ -68,13 +71,7 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter), [])
 
 
-def _find_columns(names: list[str], keys: Sequence[str]) -> list[int]:
-    """Empty unless every key has its column."""
-    columns = [column for key in keys if (column := find_key(names, key)) is not None]
-    return columns if len(columns) == len(keys) else []
-
-
-def _find_header(head: list[str], path: str, keys: Sequence[str], delimiters: str) -> _Header:
+def _find_header(head: list[str], path: str, wanted: Wanted, delimiters: str) -> _Header:
     """The first line that names the columns and has only titles, which are narrower, above it."""
     top = head[:_TITLE_LINES]
     found: _Header | None = None
@@ -82,7 +79,7 @@ def _find_header(head: list[str], path: str, keys: Sequence[str], delimiters: st
         candidates = [
             _Header(number + 1, delimiter, names, columns)
             for delimiter in delimiters
-            if (columns := _find_columns(names := _split(line, delimiter), keys))
+            if (columns := wanted.columns(names := _split(line, delimiter)))
             and all(_filled(_split(title, delimiter)) < max(_filled(names), 2) for title in top[:number])
         ]
         widest = max(candidates, key=lambda header: (_filled(header.names), len(header.names)), default=None)
@@ -93,9 +90,9 @@ def _find_header(head: list[str], path: str, keys: Sequence[str], delimiters: st
             break
     if not found:
         names = max((_split(line, d) for line in top[:3] for d in delimiters), key=_filled)
-        headerless = ", or with no header its number (column:1)" if len(keys) == 1 else ""
-        raise UserError(f"{path}: {no_such_field(names, keys)}{headerless}")
-    for key, column in zip(keys, found.columns, strict=True):
+        headerless = ", or with no header its number (column:1)" if wanted.kind in ("text", "labels") else ""
+        raise UserError(f"{path}: {wanted.missing(names)}{headerless}")
+    for key, column in found.columns.items():
         if found.names.count(found.names[column]) > 1:
             raise UserError(f"{path}, line {found.lines}: two columns are named {key!r}; rename one")
     if len(found.names) == 1:  # Then the header shows no delimiter, and a spreadsheet quotes only its own.
@@ -104,13 +101,13 @@ def _find_header(head: list[str], path: str, keys: Sequence[str], delimiters: st
     return found
 
 
-def _without_header(head: list[str], delimiters: str, column: int) -> _Header:
+def _without_header(head: list[str], delimiters: str, columns: dict[str, int]) -> _Header:
     """The delimiter is the first that divides the first rows alike."""
     for delimiter in delimiters:
         rows = list(itertools.islice(filter(_filled, csv.reader(head, delimiter=delimiter)), _TITLE_LINES))
         if len({len(row) for row in rows}) == 1 and len(rows[0]) > 1:
-            return _Header(0, delimiter, ["?"] * len(rows[0]), [column])
-    return _Header(0, delimiters[0], ["?"] * (column + 1), [column])
+            return _Header(0, delimiter, ["?"] * len(rows[0]), columns)
+    return _Header(0, delimiters[0], ["?"] * (max(columns.values()) + 1), columns)
 
 
 def _dialect(head: list[str], header: _Header) -> dict[str, Any]:
@@ -131,43 +128,62 @@ def _repeats(row: list[str], header: _Header) -> bool:
     return bool(header.lines) and len(row) > 1 and [row[0].removeprefix("\ufeff"), *row[1:]] == header.names
 
 
-def _cells(row: list[str], header: _Header) -> bytes:
+def _cells(row: list[str], header: _Header) -> dict[str, str]:
     names = header.names
-    named = max([*header.columns, *(number for number, name in enumerate(names) if name.strip())]) + 1
+    named = max([*header.columns.values(), *(number for number, name in enumerate(names) if name.strip())]) + 1
     if len(row) < named or any(map(str.strip, row[len(names) :])):
         raise BadRecord(
             f"the row has {len(row)} fields instead of {named}; text that holds {header.delimiter!r} "
             "or a line break must be in double quotes"
         )
-    return SEPARATOR.join([to_utf8(row[column]) for column in header.columns])
+    return {key: row[column] for key, column in header.columns.items()}
 
 
-def read_parquet(stream: BinaryIO, path: str, keys: Sequence[str]) -> Iterator[Piece]:
+def read_parquet(stream: BinaryIO, path: str, wanted: Wanted) -> Iterator[Piece]:
     import pyarrow
 
     try:
-        for row, fields in enumerate(_parquet_rows(stream, path, keys), 1):
-            if None in fields:
-                cause = f"the field {keys[fields.index(None)]!r} must be a string, not null"
-                yield Piece("text", b"", path, row, "row").bad(cause)
-            else:
-                yield Piece("text", SEPARATOR.join(fields), path, row, "row")
-    except pyarrow.ArrowException as error:
+        for row, fields in enumerate(_parquet_rows(stream, path, wanted), 1):
+            piece = Piece("text", b"", path, row, "row")
+            if wanted.kind in PICTURED:  # Hugging Face keeps an image as its bytes and its path.
+                image, fields[key] = fields[key := next(iter(fields))], None
+                image = image.get("bytes") if isinstance(image, dict) else image
+                piece = piece._replace(image=image if isinstance(image, bytes) else None)
+            try:
+                if wanted.kind not in PLAIN:
+                    yield piece._replace(data=wanted.join(fields))
+                elif null := next((key for key, text in fields.items() if text is None), None):
+                    yield piece.bad(f"the field {null!r} must be a string, not null")
+                else:
+                    yield piece._replace(data=SEPARATOR.join(fields.values()))
+            except BadRecord as cause:
+                yield piece.bad(str(cause))
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"cannot read {path} as Parquet: {error}") from None
 
 
-def _parquet_rows(stream: BinaryIO, path: str, keys: Sequence[str]) -> Iterable[tuple[Any, ...]]:
+def _parquet_rows(stream: BinaryIO, path: str, wanted: Wanted) -> Iterator[dict[str, Any]]:
+    """Text and pairs come as bytes, for the workers to check."""
     import pyarrow
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=CHUNK, pre_buffer=False)
-    if not (columns := _find_columns(table.schema_arrow.names, keys)):
-        raise UserError(f"{path}: {no_such_field(table.schema_arrow.names, keys)}")
+    if not (columns := wanted.columns(table.schema_arrow.names)):
+        raise UserError(f"{path}: {wanted.missing(table.schema_arrow.names)}")
     kinds = {}
-    for field in map(table.schema_arrow.field, columns):
+    for field in map(table.schema_arrow.field, columns.values()):
         kind = kinds[field.name] = field.type.value_type if pyarrow.types.is_dictionary(field.type) else field.type
-        if str(kind) not in ("string", "large_string", "string_view", "binary", "large_binary"):
+        if wanted.kind in PLAIN and str(kind) not in (
+            "string",
+            "large_string",
+            "string_view",
+            "binary",
+            "large_binary",
+        ):
             raise UserError(f"{path}: the field {field.name!r} must hold strings, not {kind}")
     for batch in table.iter_batches(batch_size=128, columns=list(kinds), use_threads=False):
-        texts = [batch[name].cast(kind).cast(pyarrow.large_binary()).to_pylist() for name, kind in kinds.items()]
-        yield from zip(*texts, strict=True)
+        arrays = [batch[name].cast(kind) for name, kind in kinds.items()]
+        values = [
+            (array.cast(pyarrow.large_binary()) if wanted.kind in PLAIN else array).to_pylist() for array in arrays
+        ]
+        yield from (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))

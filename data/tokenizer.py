@@ -15,8 +15,8 @@ import numpy as np
 from ..configs import UserError
 from ..configs.fields import user_path
 from .chat import Messages, Rendered, encode_turns, plain_turns
+from .fields import BadRecord
 from .manifest import Vocabulary, digest, token_dtype
-from .pieces import BadRecord
 
 if TYPE_CHECKING:
     from .fragments import FragmentCache

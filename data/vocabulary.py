@@ -5,7 +5,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from zlib import crc32
@@ -15,13 +14,14 @@ import numpy as np
 from ..configs import UserError, hub
 from ..configs.fields import user_path
 from .dataset import Dataset
+from .fields import SEPARATOR
 from .fragments import count_fragments
 from .inputs import InputFile
-from .manifest import MANIFEST
-from .pieces import SEPARATOR, Piece, Reading, documents
-from .progress import show_progress
-from .readers import in_chunks, read_file
+from .manifest import MANIFEST, PICTURED, PLAIN
+from .pieces import Piece, Reading, documents
+from .records import records
 from .subwords import RESERVED, train_sentencepiece, training_cuts
+from .survey import SAMPLE, survey
 from .tokenizer import (
     FILES,
     HUGGING_FACE_FILE,
@@ -34,13 +34,10 @@ from .tokenizer import (
     read_tokenizer_files,
     tokenizer_from_files,
 )
-from .workers import Workers
 
 log = logging.getLogger("manyheads")
 T = TypeVar("T")
 
-SAMPLE = 128 * 2**20  # Bytes of text that a SentencePiece model learns from.
-SURVEY = 1024 * 2**20  # Bytes of text that are read to choose them.
 _TRAINED_BYTES = 8 * 2**20  # Of distinct fragments, the commonest first. This bounds the trainer's time.
 _SMALLEST = RESERVED + 8
 
@@ -55,13 +52,22 @@ def named_tokenizer(name: str | Path | None, vocab_size: int | None) -> Tokenize
     return tokenizer
 
 
+def named_classes(name: str | Path | None) -> tuple[str, ...]:
+    """The classes of the dataset that `--tokenizer` names, if it names one."""
+    return Dataset(name).manifest.labels if name and _is_dataset(str(name)) else ()
+
+
+def _is_dataset(name: str) -> bool:
+    return "://" in name or (user_path(name) / MANIFEST).exists()
+
+
 def _find(name: str) -> Tokenizer:
     path = user_path(name)
     if name == "bytes":
         return Bytes()
     if indexes := [*path.glob("tensors.json"), *sorted(path.glob("checkpoints/step-*[0-9]/tensors.json"))]:
         return load_tokenizer(indexes[-1].parent)  # A checkpoint, or a run's newest.
-    if "://" in name or (path / MANIFEST).exists():
+    if _is_dataset(name):
         return Dataset(name).tokenizer
     if path.is_dir():
         return load_tokenizer(path)
@@ -86,45 +92,28 @@ def learn_tokenizer(
         raise UserError(f"{indexed[0].path} is already tokenized; name its tokenizer with --tokenizer")
     if vocab_size is not None and vocab_size < (smallest := 3 if words or indexed else _SMALLEST):
         raise UserError(f"--vocab-size {vocab_size} is too small; use {smallest} or more, or --tokenizer bytes")
-    survey = partial(_survey, files, reading, workers)
+
+    def read(look: Callable[[Iterator[Piece]], T], sample: bool) -> Iterator[T]:
+        return survey(
+            files, reading, workers, lambda chunk: look(_texts(chunk, reading)), "learning the vocabulary", sample
+        )
+
     if indexed:
-        return _numbers(survey(_id_extremes, sample=False), vocab_size)
+        return _numbers(read(_id_extremes, sample=False), vocab_size)
     counts: Counter[bytes] = Counter()
-    for counted in survey(_count_whole_words if words else _count_fragments, sample=not words):
+    for counted in read(
+        _count_whole_words if words else _count_fragments, sample=not words and reading.kind not in PICTURED
+    ):
         counts.update(counted)
     return _words(counts, vocab_size) if words else _subwords(counts, vocab_size, files)
 
 
-def _survey(
-    files: list[InputFile], reading: Reading, count: int, look: Callable[[Iterator[Piece]], T], sample: bool
-) -> Iterator[T]:
-    """What `look` finds in each chunk: of all the input, or of a sample of it."""
-    total = sum(file.text_size for file in files) + 1
-    read_share = SURVEY / total if sample and total > SURVEY else math.inf
-    kept_share = SAMPLE / min(total, SURVEY) if sample else 1
-    to_read = round(sum(file.size for file in files) * min(read_share, 1))
-
-    def look_at(chunk: list[Piece]) -> T:
-        return look(piece for piece in documents(chunk, reading) if piece.kind != "bad")
-
-    with (
-        Workers(count, look_at) as workers,
-        show_progress("learning the vocabulary", to_read) as advance,
-    ):
-        chunks = enumerate(in_chunks(_heads(files, reading, read_share, advance)))
-        yield from workers.map(c for n, c in chunks if math.ceil((n + 1) * kept_share) > math.ceil(n * kept_share))
-
-
-def _heads(files: list[InputFile], reading: Reading, share: float, advance: Callable[[int], None]) -> Iterator[Piece]:
-    """The first `share` of each file. Where that is less than a piece, a piece of every few files."""
-    credit = 0.0
-    for file in files:
-        credit += (file.text_size + 1) * share
-        if credit > 0:
-            for piece in read_file(file, reading, advance):
-                yield piece
-                if (credit := credit - len(piece.data)) <= 0:
-                    break
+def _texts(chunk: list[Piece], reading: Reading) -> Iterator[Piece]:
+    """The good records, each as the texts that it has."""
+    if reading.kind in PLAIN:
+        return (piece for piece in documents(chunk, reading) if piece.kind != "bad")
+    found = records(chunk, reading, lambda record: SEPARATOR.join(map(str.encode, record.texts)))
+    return (piece._replace(data=texts) for piece, texts in found if texts)
 
 
 def _count_fragments(pieces: Iterator[Piece]) -> Counter[bytes]:

@@ -97,7 +97,7 @@ def test_real_samples_are_read(shared, prepare_all, texts):
     assert texts(prepare_all(shared / "formats/alpaca.json", text_key="output")) == alpaca
     with tarfile.open(shared / "formats/cc12m-sample.tar") as tar:
         captions = [tar.extractfile(m).read().decode() for m in tar if m.name.endswith(".txt")]
-    assert texts(prepare_all(shared / "formats/cc12m-sample.tar")) == captions and len(captions) == 16
+    assert texts(prepare_all(shared / "formats/cc12m-sample.tar", text_key="txt")) == captions and len(captions) == 16
     sentences = [line.split("\t")[0] for line in (shared / "sst2/dev.tsv").read_text().splitlines()]
     assert texts(prepare_all(shared / "sst2/dev.tsv", text_key="column:1")) == sentences
 
@@ -203,10 +203,10 @@ def test_records_survive_any_division_of_their_file_into_blocks(texts, size):
         return iter([data[:12], *(data[at : at + size] for at in range(12, len(data), size))])
 
     for pieces in (
-        read_json(blocks(as_jsonl(texts).replace(b"\n", b"\r\n")), "a", ["text"]),
-        read_json(blocks(as_array(texts)), "a", ["text"]),
-        read_csv(blocks(as_table(texts)), "a", ["text"], ","),
-        read_csv(blocks(as_table(texts, "\t")), "a", ["text"], "\t"),
+        read_json(blocks(as_jsonl(texts).replace(b"\n", b"\r\n")), "a", Reading().wanted),
+        read_json(blocks(as_array(texts)), "a", Reading().wanted),
+        read_csv(blocks(as_table(texts)), "a", Reading().wanted, ","),
+        read_csv(blocks(as_table(texts, "\t")), "a", Reading().wanted, "\t"),
     ):
         assert [piece.data.decode() for piece in documents(pieces, Reading())] == texts
 
@@ -254,8 +254,8 @@ def test_a_tar_that_is_cut_short_or_has_no_text_is_refused(read, as_tar):
     for size in 1024, 1100, 1537:
         with pytest.raises(UserError, match=r"cut\.tar"):
             read("cut.tar", data[:size])
-    with pytest.raises(UserError, match=r"sample 1: .*the fields are 'jpg', 'cls'"):
-        read("images.tar", as_tar({"a.jpg": b"", "a.cls": b"1"}))
+    with pytest.raises(UserError, match=r"sample 1: .*the fields are 'wav', 'cls'"):
+        read("sounds.tar", as_tar({"a.wav": b"", "a.cls": b"1"}))
 
 
 def test_a_record_past_the_limit_is_refused(read, monkeypatch):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from manyheads.configs import UserError
-from manyheads.data import describe, load_tokenizer, open_corpus, prepare, prepare_tokenizer, vocabulary
+from manyheads.data import describe, load_tokenizer, open_corpus, prepare, prepare_tokenizer, survey
 from manyheads.data.subwords import SentencePiece
 
 properties = settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -114,7 +114,7 @@ def test_tiny_corpora_and_large_alphabets_train_without_a_crash(text, tmp_path, 
 
 
 def test_one_tokenizer_is_trained_on_a_sample_of_all_sources(tmp_path, write_jsonl, prepare_all, monkeypatch):
-    monkeypatch.setattr(vocabulary, "SURVEY", 3 * 2**20)
+    monkeypatch.setattr(survey, "SURVEY", 3 * 2**20)
     words = ["alphabetical", "Донской", "zebrafish"]
     sources = [write_jsonl(tmp_path / f"{n}.jsonl", [f" {word}" * 500] * 400) for n, word in enumerate(words)]
     shared = prepare_tokenizer(sources, tmp_path / "tokenizer", workers=2)
