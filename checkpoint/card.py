@@ -5,7 +5,7 @@ import re
 
 from ..configs import Config, hub
 from ..configs.arithmetic import parameters
-from ..configs.families import Family
+from ..configs.family import Family
 from .source import Native, Source
 
 

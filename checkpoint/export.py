@@ -12,7 +12,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..configs import Config, Failure, UserError
-from ..configs.families import FAMILIES, Family
+from ..configs.families import FAMILIES
+from ..configs.family import Family
 from ..configs.fields import user_path
 from ..configs.translate import CONFIG_FILE, to_transformers
 from ..data.huggingface import HuggingFace
@@ -22,7 +23,7 @@ from ..model import Network
 from . import store
 from .card import model_card
 from .foreign import join
-from .names import parts
+from .names import links
 from .save import in_files, write_tensors
 from .source import (
     GENERATION_FILE,
@@ -57,7 +58,7 @@ def export(model: str | Path, out: str | Path, dtype: str | None = None) -> dict
         raise UserError(f"cannot export {model}: {error}") from None
     source.verify()
 
-    family, dtype = FAMILIES[settings["model_type"]], dtype or _stored_dtype(source)
+    family, dtype = FAMILIES[settings["model_type"]].with_head(config.model.head), dtype or _stored_dtype(source)
     ids = {name: settings.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     generation = source.generation or ids if isinstance(source, Imported) else ids
     files[CONFIG_FILE] = _json(settings | {"dtype": dtype, "torch_dtype": dtype})
@@ -114,7 +115,7 @@ def _write_weights(source: Source, config: Config, family: Family, dtype: torch.
     """At most one file's tensors are in memory at a time."""
     shapes = {name: weight.shape for name, weight in Network(config.model).named_parameters()}
     stored = dict(Network(source.config.model).named_parameters())
-    joined = {theirs: ours for theirs, ours in parts(family, config.model).items() if ours[0] in shapes}
+    joined = {theirs: ours for theirs, ours, _ in links(family, config.model) if ours[0] in shapes}
     sizes = {theirs: dtype.itemsize * sum(math.prod(shapes[name]) for name in ours) for theirs, ours in joined.items()}
 
     def read(name: str) -> Tensor:

@@ -1,7 +1,8 @@
 """What a MODEL names: one of our checkpoints, or a Hugging Face model. Nothing here imports torch."""
 
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,20 +10,23 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from ..configs import Config, UserError, config_from_dict, hub
-from ..configs.arithmetic import parameters
-from ..configs.families import FAMILIES, Family
+from ..configs.arithmetic import layer_weights
+from ..configs.families import FAMILIES
+from ..configs.family import Family
 from ..configs.load import is_run
 from ..configs.pretrained import locate, not_a_model
-from ..configs.translate import CONFIG_FILE, from_transformers, read_json
+from ..configs.translate import CONFIG_FILE, IMAGE_FILES, read_json, read_model
 from ..data.tokenizer import FILES, Numbers, Tokenizer, load_tokenizer
 from . import store
-from .names import is_buffer, modules
+from .names import Link, copies, is_buffer, links, modern, spelled_out
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 GENERATION_FILE = "generation_config.json"
+# A run keeps `model.pretrained` in this folder while it needs it, with a file that names it.
+KEPT, KEPT_NAME = "pretrained", "manyheads-source"
 
-_SMALL_FILES = {CONFIG_FILE, GENERATION_FILE, WEIGHT_INDEX, *FILES}
+_SMALL_FILES = {CONFIG_FILE, GENERATION_FILE, WEIGHT_INDEX, *IMAGE_FILES, *FILES}
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # With which a Hugging Face model is evaluated, unless its context is shorter.
 _SEQ_LEN, _BATCH = 1024, 8
@@ -38,8 +42,32 @@ class Native:
         return store.read_manifest(self.folder)
 
     @cached_property
-    def config(self) -> Config:
+    def run_config(self) -> Config:
         return config_from_dict(self.manifest.config)
+
+    @cached_property
+    def config(self) -> Config:
+        """Of the model that the run made: with any adapters merged, and without a value head."""
+        return self.run_config.replace({"lora.rank": 0, "rlhf.method": None, "rlhf.reward": None})
+
+    @cached_property
+    def base(self) -> "Source":
+        """What a run with adapters or a reference started from."""
+        name = self.config.model.pretrained or ""
+        if kept := open_kept(self.folder, name) or open_kept(self.folder.parent.parent, name):
+            return kept
+        try:
+            return open_source(name)
+        except UserError as error:
+            raise UserError(f"{self.name} needs the model that it was tuned from, but {error}") from None
+
+    def has(self, weight: str) -> bool:
+        return weight in self.stored or (self.run_config.lora.rank > 0 and self.base.has(weight))
+
+    @cached_property
+    def stored(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the weights in its own files."""
+        return store.weight_shapes(self.folder)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -51,13 +79,18 @@ class Native:
         """The ids that end a generated text."""
         return [self.tokenizer.eos_id]
 
+    def identity(self) -> dict[str, store.File]:
+        return {store.MANIFEST: store.describe_file(self.folder / store.MANIFEST)}
+
     def files(self) -> list[str]:
-        """All that is needed to load it."""
+        """All that is needed to load it, but for a base."""
         return [store.MANIFEST, *store.weight_files(self.manifest)]
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Ranks share out the hashing."""
         store.verify(self.folder, self.manifest, store.weight_files(self.manifest)[rank::ranks])
+        if self.run_config.lora.rank:
+            verify_base(self.base, self.manifest, rank, ranks)
 
 
 class Stored(NamedTuple):
@@ -79,15 +112,17 @@ class Imported:
 
     @cached_property
     def config(self) -> Config:
-        model = from_transformers(self.settings, self.name)
-        values: dict[str, Any] = {"data.seq_len": min(_SEQ_LEN, model.max_positions), "train.batch": _BATCH}
+        model = read_model(self.folder, self.name).model_copy(update={"pretrained": self.name})
+        values: dict[str, Any] = {"train.batch": _BATCH}
+        if model.reads_text:
+            values["data.seq_len"] = min(_SEQ_LEN, model.max_positions)
         if self.settings.get("dtype", self.settings.get("torch_dtype")) not in ("bfloat16", "float16"):
             values["train.precision"] = "fp32"
-        return config_from_dict({"model": model.model_dump() | {"pretrained": self.name}, **values})
+        return config_from_dict({"model": Config(model=model).to_dict()["model"], **values})
 
-    @property
+    @cached_property
     def family(self) -> Family:
-        return FAMILIES[self.settings["model_type"]]
+        return FAMILIES[self.settings["model_type"]].with_head(self.config.model.head)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -98,8 +133,9 @@ class Imported:
         """A model that was saved without one reads and writes ids."""
         if self.has_tokenizer:
             return load_tokenizer(self.folder)
-        size = self.config.model.vocab_size
-        return Numbers(size, next((end for end in _listed(self.settings.get("eos_token_id")) if end < size), size))
+        size = self.config.model.vocab_size if self.config.model.reads_text else 0
+        ends = _listed((self.settings.get("text_config") or self.settings).get("eos_token_id"))
+        return Numbers(size, next((end for end in ends if end < size), size))
 
     @cached_property
     def generation(self) -> dict[str, Any]:
@@ -111,7 +147,7 @@ class Imported:
 
     @cached_property
     def tensors(self) -> dict[str, Stored]:
-        """By their names without the family's `base`. This fetches the weights, and reads only their headers."""
+        """By their usual names without the family's `base`. This fetches the weights, and reads only their headers."""
         tensors = {}
         for name in self._weight_files:
             try:
@@ -119,30 +155,65 @@ class Imported:
                     for key in file.keys():  # noqa: SIM118 (it cannot be iterated)
                         header = file.get_slice(key)
                         dtype = _FLOATS.get(header.get_dtype()) or header.get_dtype()
-                        tensors[key.removeprefix(self.family.base)] = Stored(
-                            name, key, tuple(header.get_shape()), dtype
-                        )
+                        tensors[self.short(modern(key))] = Stored(name, key, tuple(header.get_shape()), dtype)
             except (SafetensorError, OSError) as error:
                 raise UserError(f"{self.folder / name} is missing or damaged: {error}") from None
+        for other, usual in self.copies.items():
+            if other in tensors:
+                tensors.setdefault(usual, tensors[other])
+        if self.settings.get("tie_word_embeddings") and "shared.weight" in tensors:
+            # A T5 whose head is unscaled may be tied or not, and only its file says which.
+            tensors.setdefault("lm_head.weight", tensors["shared.weight"])
         return {name: stored for name, stored in tensors.items() if not is_buffer(name)}
+
+    def short(self, theirs: str) -> str:
+        return theirs.removeprefix(self.family.base)
+
+    @cached_property
+    def copies(self) -> dict[str, str]:
+        return {self.short(other): self.short(usual) for other, usual in copies(self.family, self.config.model).items()}
+
+    @cached_property
+    def links(self) -> dict[str, list[Link]]:
+        """Where each of our weights would be."""
+        found: dict[str, list[Link]] = {}
+        for link in links(self.family, self.config.model):
+            for ours in link.ours:
+                found.setdefault(ours, []).append(link)
+        return found
 
     def files(self) -> list[str]:
         return [name for name in _SMALL_FILES if (self.folder / name).exists()] + self._weight_files
 
+    def identity(self) -> dict[str, store.File]:
+        return {name: store.describe_file(self.folder / name) for name in [CONFIG_FILE, *self._weight_files]}
+
+    def has(self, weight: str) -> bool:
+        return any(self.short(link.theirs) in self.tensors for link in self.links.get(weight, ()))
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it names another class than that of our head, which it may then lack."""
+        return self.family.architecture not in (self.settings.get("architectures") or [])
+
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """That the tensors are those of the config, no more and no fewer. They come without hashes."""
-        model, base, tensors = self.config.model, self.family.base, dict(self.tensors)
-        wanted = {theirs.removeprefix(base) for theirs in modules(self.family, model).values()}
-        if model.tie_embeddings:
-            tensors.pop(f"{self.family.names['head']}.weight", None)
-        problems = [f"lacks {module}.weight" for module in sorted(wanted) if f"{module}.weight" not in tensors]
+        model, family, tensors, count = self.config.model, self.family, self.tensors, 0
+        required = spelled_out(family, model, family.names if self.is_bare else {**family.names, **family.head.names})
+        wanted = [self.short(link.theirs) for link in required]
+        problems = [f"lacks {name}" for name in wanted if name not in tensors and f"{name}.weight" not in tensors]
+        owners = {self.short(link.theirs): link.ours[0] for link in links(family, model)}
         for name, stored in tensors.items():
-            if name.rpartition(".")[0] not in wanted:
-                problems.append(f"has {stored.key}, which {self.family.architecture} has not")
+            if name not in owners:
+                if name not in self.copies and not name.startswith(family.unused + family.zeros):
+                    problems.append(f"has {stored.key}, which {family.architecture} has not")
             elif stored.dtype not in _FLOATS.values():
                 problems.append(f"has {stored.key} in {stored.dtype}")
-        if (count := sum(math.prod(stored.shape) for stored in tensors.values())) != parameters(model):
-            problems.append(f"has {count:,} parameters where its {CONFIG_FILE} describes {parameters(model):,}")
+            elif not owners[name].startswith("head."):
+                count += math.prod(stored.shape)
+        described = sum(sum(layer_weights(model, layer, padded=False)) for layer in range(model.blocks + 1))
+        if count != described:
+            problems.append(f"has {count:,} parameters before its head where its {CONFIG_FILE} describes {described:,}")
         if problems:
             raise UserError(f"cannot import {self.name}: it {problems[0]}")
 
@@ -181,6 +252,23 @@ def open_source(model: str | Path) -> Source:
     if on_hub:
         hub.fetch(name, _SMALL_FILES)
     return source
+
+
+def open_kept(holder: Path, name: str) -> Source | None:
+    """The copy of the model of this name that a folder keeps, if it does."""
+    marker = holder / KEPT / KEPT_NAME
+    if marker.exists() and os.fsdecode(marker.read_bytes()) == name:
+        return replace(open_source(holder / KEPT), name=name)
+    return None
+
+
+def verify_base(base: Source, manifest: store.Manifest, rank: int = 0, ranks: int = 1) -> None:
+    """That it is still the model that the checkpoint's run started from."""
+    present = base.files()
+    for name in list(manifest.base)[rank::ranks]:
+        if name not in present or store.describe_file(base.folder / name) != manifest.base[name]:
+            raise UserError(f"{base.folder / name} is not the file that the run was tuned from; restore {base.name}")
+    base.verify(rank, ranks)
 
 
 def prompt_prefix(config: Config, tokenizer: Tokenizer) -> list[int]:

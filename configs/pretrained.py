@@ -7,15 +7,16 @@ from . import hub
 from .errors import UserError
 from .fields import is_plugin, user_path
 from .parse import read_file
-from .translate import CONFIG_FILE, from_transformers, read_json
+from .schema import Config
+from .translate import CONFIG_FILE, IMAGE_FILES, read_model
 
 _OWN_CONFIG = "config.yaml"
 
 
 def locate(model: str) -> tuple[str, Path]:
-    """A MODEL's lasting name, and its folder. Of a model on the hub, only the config is fetched."""
+    """A MODEL's lasting name, and its folder. Of a model on the hub, only the configs are fetched."""
     if hub.is_name(model):
-        folder = hub.fetch(model, [CONFIG_FILE])
+        folder = hub.fetch(model, [CONFIG_FILE, *IMAGE_FILES])
         return hub.pinned(model, folder), folder
     folder = user_path(model).resolve()
     return str(folder), folder
@@ -41,7 +42,7 @@ def pretrained_values(model: str, run: Path) -> dict[str, Any]:
         return _own_values(folder) | {"model.pretrained": name}
     if not (folder / CONFIG_FILE).exists():
         raise not_a_model(f"model.pretrained={model}", folder)
-    section = from_transformers(read_json(folder / CONFIG_FILE), model).model_dump() | {"pretrained": name}
+    section = Config(model=read_model(folder, model)).to_dict()["model"] | {"pretrained": name}
     return {f"model.{key}": value for key, value in section.items()}
 
 

@@ -16,6 +16,8 @@ from .parts import ACTIVATIONS, State, final_norm, norm
 
 # A head's reading of a batch to the loss, summed over it.
 Objective = Callable[[Any, Batch], Tensor]
+# As published, CLIP's temperature stays above 1 / 100.
+MAX_LOGIT_SCALE = 4.61
 
 
 class Reader(nn.Module):
@@ -169,8 +171,7 @@ class ContrastHead(Reader):
         assert source_BSD is not None and ends_B1 is not None
         text_BD = self.norm(hidden_BTD.take_along_dim(ends_B1.clamp_min(0)[..., None], 1)[:, 0])
         image_BP, text_BP = (F.normalize(x.float(), dim=-1) for x in (self.image(source_BSD[:, 0]), self.text(text_BD)))
-        # As published, the temperature stays above 1 / 100.
-        scale = self.logit_scale.float().clamp_max(4.61).exp()
+        scale = self.logit_scale.float().clamp_max(MAX_LOGIT_SCALE).exp()
         return self.conclude(self.replicated(torch.stack([image_BP, text_BP * scale], 1)), context.batch)
 
 
