@@ -158,4 +158,4 @@ def _stage_count(config: Config, pipeline: int) -> int:
 
 def _head_can_stand_alone(config: Config) -> bool:
     """A tied head without a final norm has no weight of its own, and ZeRO needs one on every rank."""
-    return config.model.norm_place != "post" or not config.model.tie_embeddings
+    return config.model.norm_place != "post" or not config.model.tie_embeddings or not config.model.causal

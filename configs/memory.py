@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .arithmetic import CPU_CHUNK, GPU_CHUNK, MUON_BATCH, ZERO_BUCKET, layer_weights, slice_size, worth_compiling
 from .layout import Layout, lay_out, layer_kinds
+from .model import GATED, ModelConfig
 from .schema import Config
 
 # Tokens per micro-batch: past these a CPU falls out of its caches, and a GPU gains nothing more.
@@ -37,7 +38,7 @@ def rank_parameters(config: Config, layout: Layout, pipeline_rank: int) -> tuple
     total = sum(count * sum(layer) for count, layer in weights)
     muon = sum(count * layer.matrices for count, layer in weights) if config.optim.name == "muon" else 0
     copies = 0
-    if model.tie_embeddings and model.blocks + 1 in layers and 0 not in layers:
+    if model.tie_embeddings and model.predicts_tokens and model.blocks + 1 in layers and 0 not in layers:
         copies = _head_weights(config, layout) - layer_weights(model, layers[-1], layout.tensor).others
     return muon, total - muon, copies
 
@@ -60,7 +61,18 @@ def is_compiled(config: Config, ranks: int) -> bool:
 
 def rank_memory(config: Config, layout: Layout, pipeline_rank: int, bytes_per_weight: int, gpu: bool = True) -> Memory:
     muon, adam, copies = rank_parameters(config, layout, pipeline_rank)
+    whole = muon + adam + copies
+    if config.lora.rank:
+        # As if every matrix were square, and had an adapter.
+        layers = kinds(config, layout.layers(pipeline_rank)).items()
+        matrices = sum(count * layer_weights(config.model, layer).matrices for layer, count in layers)
+        adapters = 2 * config.lora.rank * matrices // config.model.width
+        muon, adam, copies = adapters * (muon > 0), adapters * (muon == 0), 0
     held, share = muon + adam + copies, -(-(muon + adam) // layout.data)
+    weights = share if layout.zero == 3 else held
+    if config.keeps_pretrained:
+        # ZeRO 3 shares out frozen weights, but not a reference model.
+        weights += whole // (layout.data if layout.zero == 3 and config.lora.rank else 1)
     # Stages 1 and 2 cut one flat buffer, so AdamW's second moments crowd onto the first ranks.
     second_moments = adam // layout.data if layout.zero == 3 else min(adam, share)
     gradients = 4 * (held if layout.zero == 1 else share)
@@ -75,7 +87,7 @@ def rank_memory(config: Config, layout: Layout, pipeline_rank: int, bytes_per_we
     peak = max(in_passes, in_step) + sizes.lasting()
     activations = min(peak, max(0, kept - unborn))
     return Memory(
-        weights=bytes_per_weight * (share if layout.zero == 3 else held),
+        weights=bytes_per_weight * weights,
         gradients=gradients,
         optimizer=4 * (2 * share + second_moments),
         activations=int(activations),
@@ -141,8 +153,10 @@ class _Sizes:
         self.first, self.last = 0 in layers, self.model.blocks + 1 in layers
         every = kinds(config, layers)
         self.blocks = {layer: count for layer, count in every.items() if 0 < layer <= self.model.blocks}
-        self.tokens = layout.micro_batch * config.data.seq_len
-        self.sources = layout.micro_batch * max(config.data.source_len, 0) or self.tokens
+        self.tokens = layout.micro_batch * config.target_len
+        self.sources = layout.micro_batch * (
+            config.data.source_len if config.data.source_len > 0 else config.data.seq_len
+        )
         self.sources *= self.model.encoder_blocks > 0
         self.table = _head_weights(config, layout)
         blocks = [sum(layer_weights(self.model, layer, layout.tensor)) for layer in self.blocks]
@@ -180,6 +194,7 @@ class _Sizes:
         if not self.last:
             return in_block
         columns = model.clusters[0][0].stop if model.clusters else slice_size(model.vocab_size, layout.tensor)
+        columns = columns if model.predicts_tokens else 1
         chunks = -(-self.tokens * columns // (GPU_CHUNK if self.gpu else CPU_CHUNK))
         copies = 2 * self.value if self.compiled else 4 + self.value * (1 + (self.value < 4) + (chunks > 1))
         in_loss = copies * self.tokens * columns / chunks + self.tokens * self.value * model.width
@@ -198,32 +213,38 @@ class _Sizes:
         model, layout = self.model, self.layout
         flattening = 4 * share * (layout.zero < 3)
         freed = 4 * (held - share) * (layout.zero == 1)
-        ups = 2 if model.ffn == "swiglu" else 1
+        ups = (1 + (model.ffn in GATED)) * max(1, model.experts)
         matrix, count = model.width * model.ffn_width, ups * sum(self.blocks.values()) * (muon > 0)
         mine = matrix * -(-count // (layout.data * layout.tensor))
         exchanged = 4 * mine if layout.data * layout.tensor > 1 else mine * (self.value < 4)
         return max(flattening, self.value * (exchanged + 3 * min(mine, max(matrix, MUON_BATCH))) - freed)
 
     def _block(self, layer: int, recompute: str) -> float:
-        model, tensor, value, stream = self.model, self.layout.tensor, self.value, self.stream
-        encodes = layer <= model.encoder_blocks
-        tokens = self.sources if encodes else self.tokens
+        model, tensor, value = self.model.at(layer - 1), self.layout.tensor, self.value
+        encodes, stream = layer <= model.encoder_blocks, value * model.width / tensor
+        tokens = self.layout.micro_batch * model.image_tokens(layer - 1) or (self.sources if encodes else self.tokens)
         if recompute == "full":
             return tokens * stream
         queries = model.heads * model.head_size / tensor
         keys = model.kv_heads * model.head_size / (1 if model.kv_heads % tensor else tensor)
-        hidden, whole = model.ffn_width / tensor, value * model.width
+        if model.mixer in ("mamba", "rwkv"):
+            # A scan keeps about a dozen 16-bit values for each channel.
+            queries = keys = 3 * model.mixer_channels / tensor
+        hidden, whole = model.ffn_width / tensor * (model.ffn != "none"), value * model.width
+        if model.experts:
+            # Each token is copied for each of its experts, going in and coming out.
+            hidden = model.active_experts * (hidden + model.width / 2)
         remembered = self.layout.micro_batch * model.memory
-        attended = [tokens + remembered] + [self.sources] * (0 < model.encoder_blocks < layer)
+        attended = [tokens + remembered] + [self.sources] * (model.translates and not encodes)
         branches = len(attended) + 1
         products = value * (tokens * 2 * queries * len(attended) + 2 * keys * sum(attended))
         if recompute == "selective":
             outputs = branches * (whole + stream * (tensor > 1))
-            return products + tokens * (stream + outputs + value * hidden * (1 + (model.ffn == "swiglu")))
+            return products + tokens * (stream + outputs + value * hidden * (1 + (model.ffn in GATED)))
 
         # A branch keeps its input, which under tensor parallelism is the gathered sequence.
         each = branches * (self._norm(model.width) / tensor + whole + self._mask(model.dropout) * model.width / tensor)
-        copies = {"swiglu": 3 if self.compiled else 4, "relu": 1}.get(model.ffn, 2)
+        copies = (3 if self.compiled else 4) if model.ffn in GATED else 1 if model.ffn == "relu" else 2
         each += hidden * (
             value * (copies + (model.ffn == "relu" and model.ffn_dropout > 0)) + self._mask(model.ffn_dropout)
         )
@@ -232,7 +253,10 @@ class _Sizes:
         joined = (tokens + remembered) * whole * (remembered > 0)
         if model.position == "xl":
             each += value * queries
-        return products + tokens * each + normed + joined + tokens * sum(map(self._scores, attended))
+        if model.patch_window:
+            attended = [self.layout.micro_batch * model.patch_window**2]
+        scores = sum(self._scores(model, keys) for keys in attended) * (model.mixer not in ("mamba", "rwkv", "linear"))
+        return products + tokens * (each + scores) + normed + joined
 
     def _norm(self, values: float, rms: bool = False) -> float:
         """Unfused, RMSNorm keeps its input and its normalised output in fp32."""
@@ -241,11 +265,13 @@ class _Sizes:
     def _mask(self, dropout: float) -> int:
         return 0 if not dropout else 1 if self.gpu or self.compiled else self.value
 
-    def _scores(self, attended: float) -> float:
-        """For each query, where no fused kernel serves: under `xl` positions, and on a CPU in bf16."""
-        model, length = self.model, self.config.data.seq_len
-        if model.position != "xl" and (self.gpu or self.value == 4 or length > 1024):
+    def _scores(self, model: ModelConfig, attended: float) -> float:
+        """For each query, where no fused kernel serves: under a learned bias, and on a CPU in bf16."""
+        length, biased = self.config.data.seq_len, model.position in ("xl", "t5") or model.patch_window
+        if not biased and (self.gpu or self.value == 4 or length > 1024):
             return 0
         # On a CPU, runs of queries leave out the keys after them.
-        unseen = 0 if self.gpu or model.encoder_blocks else (length - min(length, 256, max(128, length / 4))) / 2
+        unseen = (
+            0 if self.gpu or model.architecture != "decoder" else (length - min(length, 256, max(128, length / 4))) / 2
+        )
         return self.value * model.heads / self.layout.tensor * (attended / self.layout.micro_batch - unseen)

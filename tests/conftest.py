@@ -67,3 +67,24 @@ def pairs(tmp_path_factory):
         (folder / f"{name}.jsonl").write_text("".join(lines))
     prepare([folder / "train.jsonl"], folder / "out", valid=[folder / "valid.jsonl"], tokenizer="bytes", workers=1)
     return folder / "out"
+
+
+@pytest.fixture(scope="session")
+def records(tmp_path_factory, dataset, pairs):
+    """The dataset of a kind of record, made when it is first asked for."""
+    from records import make_records
+
+    made = {"text": dataset, "pairs": pairs}
+    return lambda kind: made.get(kind) or made.setdefault(kind, make_records(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="session")
+def base(dataset, tmp_path_factory):
+    """A small decoder to tune, with biases and fewer key-value heads."""
+    from support import tiny
+
+    from manyheads.train import train
+
+    run = tmp_path_factory.mktemp("base")
+    train(tiny(dataset, run, "model.bias=true", "model.kv_heads=2", "train.steps=40", "data.seq_len=32"))
+    return run

@@ -54,3 +54,11 @@ class Faulty(Attention):
         if self.fault == "hang":
             time.sleep(3600)
         return y * torch.nan
+
+
+def vowels(prompts, answers):
+    return [sum(map(answer.count, "aeiou")) - len(prompt) % 2 for prompt, answer in zip(prompts, answers, strict=True)]
+
+
+def too_few(prompts, answers):
+    return [1.0]

@@ -68,7 +68,7 @@ class Ppo(Anchored):
         with torch.compiler.set_stance("force_eager"):
             seeds = prompted.keys_B.tolist()[: len(prompts)]
             answers = list(policy.continue_all(prompts, rlhf.max_tokens, Sampling(1, None, 1), seeds))
-        texts = [list(policy.until_end(iter(answer))) for answer in answers]
+        texts = [answer[:-1] if answer[-1] in (tokenizer.eos_id, *ends) else answer for answer in answers]
         scores_B = F.pad(torch.tensor(self._reward(prompts, texts)), (0, len(prompted.inputs_BT) - len(prompts)))
 
         batch = self.prepare(_answered(prompted, prompts, answers, trim=not self.machine.compiled), passes)
