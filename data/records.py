@@ -11,8 +11,9 @@ from .pieces import Piece, Reading, documents, refuse
 
 T = TypeVar("T")
 
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names.
-_FRACTION = re.compile(r"[-+]?\d*\.\d+(e[-+]?\d+)?|nan", re.IGNORECASE)
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+_ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant"}  # ShareGPT's and Gemma's.
+_FLOAT = re.compile(r"[-+]?(\d*\.\d+|\d+(\.\d+)?e[-+]\d+)|nan", re.IGNORECASE)
 _LONGEST_LABEL = 200
 
 
@@ -56,7 +57,9 @@ def parse(piece: Piece, kind: str) -> Record:
         record = Record(labels=(_label(about),)) if kind == "images" else Record(words=(string(about, key),))
         return record._replace(image=piece.image)
     if kind == "labels":
-        return Record(words=(string(first, key),), labels=(_label(others[0][1]),))
+        if not string(first, key).strip():
+            raise BadRecord(f"there is a label, but the field {key!r} is empty")
+        return Record(words=(first,), labels=(_label(others[0][1]),))
     if kind == "tags":
         words, tags = (_items(value, key) for key, value in fields.items())
         if len(words) != len(tags) or not words:
@@ -118,19 +121,21 @@ def _messages(value: Any, key: str) -> Messages:
     messages = []
     for message in listed:
         role = string(message.get("role", message.get("from")), "role").strip().lower()
+        if role not in _ROLES:  # An answer under another name would not be learned.
+            raise BadRecord(f"the role {role[:40]!r} is none of {', '.join(_ROLES)}")
         content = message.get("content", message.get("value"))
         if message.get("tool_calls") or message.get("function_call"):
             raise BadRecord("a message has a tool call, which must be written out in its 'content'")
         if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
             content = "".join(string(part["text"], "text") for part in content)
-        messages.append({"role": _ROLES.get(role, role), "content": string(content, "content")})
+        messages.append({"role": _ROLES[role], "content": string(content, "content")})
     return messages
 
 
 def _items(value: Any, key: str) -> list[Any]:
-    """A table's cell holds a list as JSON, or as words between spaces."""
-    if isinstance(value, str):
-        return parse_json(value.encode()) if re.match(r"\s*\[\s*([\"'{]|-?\d+\s*[],])", value) else value.split()
+    """A table's cell holds a list as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        return parse_json(value.encode())
     if not isinstance(value, list):
         raise BadRecord(f"the field {key!r} must be a list, not {excerpt(value)}")
     return value
@@ -138,8 +143,10 @@ def _items(value: Any, key: str) -> list[Any]:
 
 def _label(value: Any) -> str:
     """A class has one name in every format: 1, 1.0 and "1" are the same."""
-    name = re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
+    name = str(value).strip() if isinstance(value, str | int | float) else ""
+    if _FLOAT.fullmatch(name):
+        name = str(int(float(name))) if float(name).is_integer() else ""
     name = name.lower() if name.lower() in ("true", "false") else name
-    if not isinstance(value, str | int | float) or not 0 < len(name) <= _LONGEST_LABEL or _FRACTION.fullmatch(name):
+    if not 0 < len(name) <= _LONGEST_LABEL:
         raise BadRecord(f"a label must be a whole number or the name of a class, not {excerpt(value)}")
     return name

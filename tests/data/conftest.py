@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from manyheads.data import Dataset, dump, prepare
+from manyheads.data import UNSCORED, Batches, Dataset, dump, open_corpus, prepare
 from manyheads.data.manifest import MANIFEST, Manifest, Split
+from manyheads.data.rows import AS_STORED
 from manyheads.data.shards import ShardSeries
 from manyheads.data.tokenizer import Numbers
 
@@ -142,3 +143,47 @@ def counting(tmp_path_factory):
         return str(made[key])
 
     return make
+
+
+@pytest.fixture(scope="session")
+def prepare_records(tmp_path_factory):
+    """Prepares JSON records, by default as bytes and with the same records for validation."""
+
+    def run(records, valid=True, **options):
+        folder = tmp_path_factory.mktemp("records")
+        for name in "a.jsonl", "b.jsonl":
+            (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+        options = {"valid": [folder / "b.jsonl"] * valid, "tokenizer": "bytes", "workers": 1} | options
+        prepare([folder / "a.jsonl"], folder / "out", **options)
+        return str(folder / "out")
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def epoch():
+    """All the training rows of one epoch."""
+
+    def rows(path, seq_len, form=AS_STORED, number=0, seed=0):
+        corpus = open_corpus({str(path): 1})
+        count = round(Batches(corpus, seq_len=seq_len, batch=1, seed=seed, form=form).rows_per_epoch)
+        return Batches(corpus, seq_len=seq_len, batch=count, seed=seed, form=form).rows(number, range(count))
+
+    return rows
+
+
+@pytest.fixture(scope="session")
+def segments():
+    """The inputs and targets of each segment in order, after checking the numbering and the padding."""
+
+    def unpack(rows):
+        found = []
+        for inputs, targets, numbers in zip(rows.inputs, rows.targets, rows.segments, strict=True):
+            assert numbers.tolist() == sorted(numbers, key=lambda number: number or np.inf)
+            assert (targets[numbers == 0] == UNSCORED).all()
+            found += [
+                (inputs[numbers == n].tolist(), targets[numbers == n].tolist()) for n in range(1, numbers.max() + 1)
+            ]
+        return found
+
+    return unpack

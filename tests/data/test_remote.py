@@ -1,4 +1,5 @@
 import base64
+import json
 import os
 import random
 import threading
@@ -82,11 +83,13 @@ def run(tmp_path):
     return rows
 
 
-def test_pairs_from_a_server_are_those_from_the_disk(server, tmp_path, write_pairs):
-    source = write_pairs(tmp_path / "a.jsonl", [(f"{n}" * (n % 7), f"{n}" * (n % 5)) for n in range(500)])
-    prepare([source], server.folder / "pairs", tokenizer="bytes", workers=1)
+@pytest.mark.parametrize("keys", [("source", "target"), ("prompt", "completion")])
+def test_records_from_a_server_are_those_from_the_disk(server, tmp_path, keys):
+    records = [dict(zip(keys, (f"{n}" * (n % 7), f"{n}" * (n % 5)), strict=True)) for n in range(500)]
+    (source := tmp_path / "a.json").write_text(json.dumps(records))
+    prepare([source], server.folder / keys[0], tokenizer="bytes", workers=1)
     far, near = (
-        Batches(open_corpus({f"{root}/pairs": 1}, cache_dir=str(tmp_path / "cache")), seq_len=32, batch=4, seed=0)
+        Batches(open_corpus({f"{root}/{keys[0]}": 1}, cache_dir=str(tmp_path / "cache")), seq_len=32, batch=4, seed=0)
         for root in (server.url, server.folder)
     )
     assert all(map(np.array_equal, far.rows(9, range(4)), near.rows(9, range(4))))
