@@ -61,14 +61,17 @@ def score(
 
 
 def score_model(source: Source, corpus: Corpus, config: Config) -> dict[str, Any]:
+    """A policy's reference is the model that DPO or PPO started from, or else itself."""
     with open_machine(config) as machine:
-        (mesh, layout, dtype, *_), base = machine, None
+        (mesh, layout, dtype, *_), base = machine, source
         mesh.on_all(lambda: source.verify(mesh.rank, mesh.world.size))
-        if config.keeps_pretrained and isinstance(source, Native):
+        if config.keeps_pretrained and isinstance(source, Native) and source.run_config.rlhf.method in ("dpo", "ppo"):
             base = source.base
             mesh.on_all(lambda: verify_base(source.base, source.manifest, mesh.rank, mesh.world.size))
         layers = layout.layers(mesh.pipeline.rank)
-        part = build_part(config, mesh.device, dtype, layers=layers, tensor=mesh.tensor, fresh=False)
+        part = build_part(
+            config.replace({"rlhf.method": None}), mesh.device, dtype, layers=layers, tensor=mesh.tensor, fresh=False
+        )
         load_weights(source, part)
         task = make_task(config, corpus, machine, base)
         task.equip(part.network)

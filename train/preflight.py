@@ -14,7 +14,7 @@ from ..configs.layout import check_layout, fewest_ranks
 from ..configs.load import keys_of
 from ..data import Corpus, open_corpus
 from . import continuity, demo, pretrained, rundir
-from .records import RLHF_KINDS, fit_to_records, form_of
+from .records import fit_to_records, form_of
 from .rewards import check_reward
 from .state import RunState
 
@@ -84,7 +84,9 @@ def check_evaluation(model: str | Path, overrides: Overrides, trust_code: bool) 
     kept["data"] = {key: value for key, value in kept["data"].items() if not key.startswith("cache_")}
     kept["train"] = {"batch": trained.train.batch, "precision": trained.train.precision, "compile": False}
     kept["eval"] = trained.to_dict()["eval"] | {"every": None, "tokens": None, "prompt": None}
-    for key in keys_of(overrides):
+    given = keys_of(overrides)
+    other_data = given & {"data.path", "data.mix"}
+    for key in given:
         for section, name in _GIVE_WAY.get(key, ()):
             kept[section].pop(name, None)
     config = config_from_dict(kept, overrides)
@@ -93,14 +95,9 @@ def check_evaluation(model: str | Path, overrides: Overrides, trust_code: bool) 
     config, corpus = _open_corpus(config)
     if trained.model.head == "reward":
         config = config.replace({"rlhf.method": "reward"})
-    elif (
-        config.rlhf.method != "ppo"
-        or corpus.kind == "text"
-        or (corpus.kind == "chats" and "data.path" in keys_of(overrides))
-    ):
+    elif corpus.kind not in ("preferences", "prompts") and other_data and "rlhf.method" not in given:
         # A policy is also a language model.
-        method = config.rlhf.method if corpus.kind in RLHF_KINDS["dpo"] else None
-        config = config.replace({"rlhf.method": method, "rlhf.reward": None})
+        config = config.replace({"rlhf.method": None, "rlhf.reward": None})
     if not trust_code:
         trust.require_known_plugins(config, source.folder)
     config = fit_to_records(config, corpus)
@@ -114,8 +111,6 @@ def _require_same_head(trained: Config, config: Config, corpus: Corpus, source: 
     before, model, path = trained.model, config.model, corpus.datasets[0].path
     if (before.head, before.architecture) != (model.head, model.architecture):
         raise UserError(f"{source.name} has no head for the records of {path}; train it on such records first")
-    if config.keeps_pretrained and config.rlhf.method != trained.rlhf.method:
-        raise UserError(f"{source.name} was not tuned by rlhf.method={config.rlhf.method}, so it has no reference")
     if model.labels not in (before.labels, tuple(map(str, range(len(before.labels))))):
         raise UserError(
             f"{path} has the classes {list(model.labels)!r:.200}, but {source.name} {list(before.labels)!r:.200}"

@@ -23,7 +23,7 @@ _WORDS = {
     "captions": "captioned images",
 }
 _HEADS = {"labels": "labels", "images": "labels", "tags": "tags", "captions": "contrast"}
-RLHF_KINDS = {"reward": ["preferences"], "dpo": ["preferences"], "ppo": ["prompts", "preferences", "chats"]}
+_RLHF_KINDS = {"reward": ["preferences"], "dpo": ["preferences"], "ppo": ["prompts", "preferences", "chats"]}
 GENERATOR_KEYS = [f"model.encoder_{key}" for key in ("layers", "width", "heads", "ffn_width")]
 
 
@@ -59,10 +59,10 @@ def fit_to_records(config: Config, corpus: Corpus) -> Config:
 def _require_suitable(config: Config, corpus: Corpus) -> None:
     model, kind, method = config.model, corpus.kind, config.rlhf.method
     holds = f"{corpus.datasets[0].path} holds {_WORDS[kind]}"
-    if method and kind not in RLHF_KINDS[method]:
-        raise UserError(f"rlhf.method={method} needs {one_of(map(_WORDS.get, RLHF_KINDS[method]))}, but {holds}")
+    if method and kind not in _RLHF_KINDS[method]:
+        raise UserError(f"rlhf.method={method} needs {one_of(map(_WORDS.get, _RLHF_KINDS[method]))}, but {holds}")
     if not method and kind in ("preferences", "prompts"):
-        methods = one_of(name for name, kinds in RLHF_KINDS.items() if kind in kinds)
+        methods = one_of(name for name, kinds in _RLHF_KINDS.items() if kind in kinds)
         raise UserError(f"{holds}, which need the preset or the rlhf.method {methods}")
     reads = "text" if not model.image_size else "captions" if model.reads_text else "images"
     needed, fits = {

@@ -111,6 +111,16 @@ def test_ppo_follows_the_advantages_of_penalised_rewards(records, base, tmp_path
     assert outcome(policy + 0.1 * critic, network, value) == found
 
 
+def test_ppo_raises_a_reward_and_a_larger_penalty_keeps_it_nearer_its_start(records, base, tmp_path):
+    keys = "ppo", "rlhf.reward=mylab:vowels", "rlhf.max_tokens=8", "train.batch=16", "train.steps=12", "optim.lr=0.001"
+    loose, tight = (
+        train(tuned(records("preferences"), tmp_path / beta, base, *keys, f"rlhf.beta={beta}"))
+        for beta in ("0.01", "3")
+    )
+    assert loose["valid_reward"] > column(tmp_path / "0.01", "reward")[0] + 1
+    assert tight["valid_kl"] < loose["valid_kl"] / 3
+
+
 @pytest.mark.parametrize("micro_batch", [2, 7])
 def test_clip_contrasts_each_pair_with_the_whole_batch(records, tmp_path, micro_batch):
     keys = "clip model.image_size=16 model.patch_size=8 train.steps=3", f"train.micro_batch={micro_batch}"
@@ -144,13 +154,13 @@ def test_the_routers_gradient_is_that_of_the_balance_loss_on_the_last_steps_load
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
-        ("labels", "bert optim.lr=0.003"),
+        ("labels", "bert"),
         ("labels", "decoder"),
-        ("tags", "bert optim.lr=0.003"),
+        ("tags", "bert"),
         ("images", "vit model.image_size=16 model.patch_size=8"),
         ("images", "swin model.image_size=16 model.patch_size=2 model.patch_window=2 model.layers=3"),
     ],
 )
 def test_classifiers_learn_their_classes(records, tmp_path, kind, keys):
-    result = train(tiny(records(kind), tmp_path, *keys.split(), "model.dropout=0", "train.steps=90"))
+    result = train(tiny(records(kind), tmp_path, *keys.split(), "model.dropout=0", "train.steps=60"))
     assert result["valid_accuracy"] == evaluate(tmp_path)["accuracy"] > 0.9

@@ -65,9 +65,10 @@ def test_the_whole_of_rlhf_runs_on_adapters_of_adapters(records, base, tmp_path)
     train(tune(records("chats"), sft, base, "finetune", lora))
     assert train(tune(records("preferences"), reward, sft, "reward", lora, "train.steps=20"))["valid_accuracy"] > 0.9
     keys = lora, f"rlhf.reward={reward}", "rlhf.max_tokens=5", "train.steps=12", "optim.lr=0.003"
+    judged = "rlhf.method=ppo", *keys[1:3], "train.batch=32"
     result = train(tune(records("preferences"), ppo, sft, "ppo", *keys))
     assert column(ppo, "kl")[0] == pytest.approx(0, abs=1e-5) and result["valid_kl"] > 0
-    assert result["valid_reward"] > column(ppo, "reward")[0] + 0.5
+    assert result["valid_reward"] > evaluate(sft, [*judged, f"data.path={records('preferences')}"])["reward"]
     shutil.rmtree(sft)
     assert evaluate(ppo)["reward"] == pytest.approx(result["valid_reward"], rel=1e-3)
 
