@@ -34,9 +34,6 @@ class Head(NamedTuple):
     """As a family's."""
 
 
-_NO_HEAD = Head("Model", {})
-
-
 class Rope(NamedTuple):
     """Their older keys and their defaults. If the default fraction is 1, it is the only one."""
 
@@ -67,7 +64,7 @@ class Family(NamedTuple):
     """Whether the number of heads need not divide the width."""
     variants: Sequence[tuple[Callable[[ModelConfig], object], Names]] = ()
     """Names that only some models or blocks have."""
-    spare: Names = {}
+    spare: Mapping[str, str] = {}
     """What a file may have for another head than its own."""
     unused: tuple[str, ...] = ()
     """The starts of the names of their tensors that no head of ours needs."""
@@ -85,11 +82,17 @@ class Family(NamedTuple):
     """Joined rows go q, k, v of the first head, then of the second, and so on."""
     unadaptable: tuple[str, ...] = ()
     """The ends of the names of their linear layers on which `peft` refuses an adapter, or would miscompute it."""
-    head: Head = _NO_HEAD
-    """That of one model, once `with_head` has chosen it."""
+    in_memory: Mapping[str, str] = {}
+    """What `transformers` 5 replaces in names as it loads a file. `peft` knows only the result."""
+    chosen: str = ""
+    """The head of one model, once `with_head` has set it."""
 
     def with_head(self, head: str) -> Self:
-        return self._replace(head=self.heads[head], only={**self.only, **self.heads[head].only})
+        return self._replace(chosen=head, only={**self.only, **self.heads[head].only})
+
+    @property
+    def head(self) -> Head:
+        return self.heads[self.chosen]
 
     @property
     def architecture(self) -> str:

@@ -199,6 +199,7 @@ DECODERS = {
         dropouts={"hidden_dropout": "dropout", **_ATTENTION_DROPOUT},
         base="gpt_neox.",
         joined_by_head=True,
+        in_memory={"embed_out": "lm_head"},
         rope=Rope("rotary_emb_base", "rotary_pct", 0.25),
     ),
     "mixtral": Family(
@@ -219,6 +220,7 @@ DECODERS = {
         {"qk_norm": False},
         dropouts=_ATTENTION_DROPOUT,
         rope=Rope(base=1e6),
+        in_memory={"block_sparse_moe": "mlp"},
         uneven_heads=True,
     ),
     "mamba": Family(
@@ -335,6 +337,6 @@ DECODERS = {
             ),
         ],
         shapes=_CONVOLUTION,
-        unadaptable=("dt_proj", "out_proj"),
+        unadaptable=("dt_proj", "out_proj", "router"),
     ),
 }

@@ -12,6 +12,8 @@ _BLOCK = BERT_LAYERS | {"mixer_norm": "layernorm_before", "ffn_norm": "layernorm
 _PATCHES = -1, "channels", "patch_size", "patch_size"
 _SHAPES = {"projection.weight": _PATCHES, "cls_token": (1, 1, -1), "position_embeddings": (1, -1, "width")}
 _GELU = Setting("hidden_act", "gelu", UNGATED)
+_IN_MEMORY = {f"{module}.{theirs}": f"{ours}_proj" for module in ("attention", "self") for ours, theirs in QKV.items()}
+_IN_MEMORY |= {"attention.output.dense": "attention.o_proj", "intermediate.dense": "mlp.fc1", "output.dense": "mlp.fc2"}
 _DEPTHS = 2, 2, 6, 2
 
 _CLIP_BLOCK = {"mixer_norm": "layer_norm1", **within("mixer", "self_attn", PROJECTIONS)}
@@ -54,6 +56,7 @@ VISION = {
         BERT_DROPOUTS,
         unused=("pooler.",),
         base="vit.",
+        in_memory=_IN_MEMORY | {"encoder.layer.": "layers."},
         shapes=_SHAPES,
         unadaptable=("patch_embeddings.projection",),
     ),
@@ -114,6 +117,7 @@ VISION = {
             )
         ],
         base="swin.",
+        in_memory=_IN_MEMORY,
         shapes=_SHAPES,
         unadaptable=("patch_embeddings.projection",),
     ),

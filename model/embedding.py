@@ -63,11 +63,12 @@ class Patches(nn.Module):
             images_BCHW.to(self.projection.weight.dtype).unflatten(3, (-1, self.size)).unflatten(2, (-1, self.size))
         )
         x_BTD = self.projection(patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2))
-        if self.class_token is not None:
-            x_BTD = torch.cat([self.class_token.get_parameter("weight").expand(len(x_BTD), 1, -1), x_BTD], 1)
-        if self.positions is not None:
-            x_BTD = x_BTD + self.positions.get_parameter("weight")
-        return self.dropout(self.norm(x_BTD))
+        positions_TD = 0 if self.positions is None else self.positions.get_parameter("weight")
+        if self.class_token is None:
+            # Swin normalises the patches alone.
+            return self.dropout(self.norm(x_BTD) + positions_TD)
+        x_BTD = torch.cat([self.class_token.get_parameter("weight").expand(len(x_BTD), 1, -1), x_BTD], 1)
+        return self.dropout(self.norm(x_BTD + positions_TD))
 
 
 class Embedding(_Side):

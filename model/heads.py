@@ -107,7 +107,7 @@ class _Classes(nn.Module):
         activation = config.ffn if config.head == "replaced" else config.head != "tags" and config.pooler
         self.dense = nn.Linear(width, width) if activation else None
         self.activation = ACTIVATIONS.get(activation or "", F.gelu)
-        self.out = nn.Linear(width, config.classes, bias=not config.causal)
+        self.out = nn.Linear(width, config.classes, bias=not config.causal or config.head == "tags")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.out(self.activation(self.dense(x)) if self.dense else x).float()
