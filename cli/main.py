@@ -15,6 +15,7 @@ from .fit import fit
 from .generate import generate
 from .inspect import inspect
 from .plan import plan
+from .predict import predict
 from .prepare import prepare
 from .status import status
 from .submit import selftest, submit, supervise
@@ -34,6 +35,7 @@ app.command()(prepare)
 app.command()(inspect)
 app.command("eval")(evaluate)
 app.command()(generate)
+app.command()(predict)
 app.command()(attention)
 app.command()(average)
 app.command()(export)

@@ -4,12 +4,14 @@ import difflib
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint.source import open_source
 from ..configs import UserError
+from .abilities import require_generation
+from .batching import Request
 from .likelihood import Pair, log_likelihoods
 from .model import Model, load
 from .sampling import Sampling
@@ -32,7 +34,8 @@ class Adapter(TemplateLM):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self._model, self._translates = model, model.config.model.encoder_blocks > 0
+        require_generation(model.config.model)
+        self._model, self._translates = model, model.config.model.translates
         self.backend = "seq2seq" if self._translates else "causal"
         self.max_length = min(model.longest, 2048) if self._translates else model.context + model.config.model.memory
 
@@ -60,28 +63,33 @@ class Adapter(TemplateLM):
         return [sum(score for score, _ in islice(results, len(text))) for text in windows]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        return [self._generate(*request.args, seed=seed) for seed, request in enumerate(requests)]
+        texts: list[str] = []
+        for options, alike in groupby(requests, lambda request: request.args[1]):
+            texts += self._generate([request.args[0] for request in alike], options, len(texts))
+        return texts
 
     def _windows(self, text: str) -> list[Pair]:
         windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
         return list(map(make_disjoint_window, windows))
 
-    def _generate(self, prompt: str, options: dict[str, Any], seed: int) -> str:
+    def _generate(self, prompts: list[str], options: dict[str, Any], seed: int) -> list[str]:
         settings: Any = normalize_gen_kwargs(options)
         model, decode, most = self._model, self._model.tokenizer.decode, settings["max_gen_toks"]
         stops = [stop for stop in settings["until"] if stop]
         sampling = Sampling(settings.get("temperature", 0), settings.get("top_k") or None, settings.get("top_p", 1))
-        ids, source = self.tok_encode(prompt) or model.start([]), None
-        if self._translates:
-            ids, source = [self.eot_token_id], [*ids, self.eot_token_id][-self.max_length :]
-        elif most < self.max_length:
-            ids = ids[most - self.max_length :]
-        new, tail = [], max((len(stop.encode()) for stop in stops), default=0) + _SLACK
-        for token in model.until_end(islice(model.continue_ids(ids, sampling, seed, source), most)):
-            new.append(token)
-            if any(stop in decode(new[-tail:]) for stop in stops):
-                break
-        return postprocess_generated_text(decode(new), stops, None)
+        tail = max((len(stop.encode()) for stop in stops), default=0) + _SLACK
+
+        def has_stop(new: list[int]) -> bool:
+            return any(stop in decode(new[-tail:]) for stop in stops)
+
+        requests = []
+        for number, ids in enumerate(map(self.tok_encode, prompts), seed):
+            source = model.framed(ids, self.max_length) if self._translates else None
+            ids = model.start([]) if source or not ids else ids[min(0, most - self.max_length) :]
+            requests.append(Request(ids, most, number, source, has_stop))
+        writer = model.writer(sampling, chat=False)
+        found = ([token for token in new if token not in writer.ends] for new in writer.in_order(requests))
+        return [postprocess_generated_text(decode(new), stops, None) for new in found]
 
 
 def score_tasks(
@@ -94,6 +102,7 @@ def score_tasks(
 ) -> dict[str, Any]:
     """`tasks` are the harness's names, patterns of them, or YAML files of your own."""
     source = open_source(model)
+    require_generation(source.config.model)
     files = [task for task in tasks if task.endswith((".yaml", ".yml"))]
     if missing := [file for file in files if not Path(file).is_file()]:
         raise UserError(f"the task file {missing[0]} does not exist")

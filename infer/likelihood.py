@@ -5,11 +5,11 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
 
 from ..model import Batch, Cache, Network
-from .decoding import Decoding
+from .decoding import can_cache
 from .model import Model
+from .reading import padded
 
 # Tokens in a batch, and rows of logits at a time.
 _BATCH_TOKENS = {"cpu": 2**12, "cuda": 2**15}
@@ -30,10 +30,10 @@ def log_likelihoods(model: Model, pairs: Sequence[Pair], longest: int) -> list[t
 
     A context is cut from the left to fit in `longest` tokens. An encoder-decoder takes it as the source.
     """
-    end, rows, results = model.tokenizer.eos_id, [], [(0.0, True)] * len(pairs)
+    rows, results = [], [(0.0, True)] * len(pairs)
     for number, (context, targets) in enumerate(pairs):
-        if targets and model.config.model.encoder_blocks:
-            rows.append(_Row((end,), targets, (*context, end)[-longest:], number))
+        if targets and model.config.model.translates:
+            rows.append(_Row(tuple(model.start([])), targets, tuple(model.framed(context, longest)), number))
         elif targets:
             rows.append(_Row(tuple(context[-(longest + 1 - len(targets)) :]), targets, (), number))
     rows.sort(key=lambda row: (-len(row.context), -len(row.source), row.context))
@@ -63,23 +63,18 @@ def _batches(rows: list[_Row], tokens: int) -> Iterator[list[_Row]]:
 @torch.inference_mode()
 def _score(network: Network, rows: list[_Row]) -> list[tuple[float, bool]]:
     device, layers = network.device, range(network.config.blocks + 1)
-
-    def padded(sequences: Sequence[Sequence[int]]) -> Tensor:
-        return nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), batch_first=True).to(device)
-
     cache, shared = None, len(rows[-1].context) - 1
     starts = {start: place for place, start in enumerate(dict.fromkeys(row.context[:shared] for row in rows))}
-    if shared and len(starts) < len(rows) and Decoding.can_cache(network):
-        network(Batch(padded(list(starts))), layers, cache=(cache := Cache()))
+    if shared and len(starts) < len(rows) and not rows[0].source and can_cache(network):
+        network(Batch(padded(list(starts), device)[0]), layers, cache=(cache := Cache()))
         cache.select(torch.tensor([starts[row.context[:shared]] for row in rows], device=device))
     else:
         shared = 0
 
     # Padding comes last, where no token of a causal model sees it.
-    batch = Batch(padded([[*row.context[shared:], *row.targets[:-1]] for row in rows]))
+    batch = Batch(padded([[*row.context[shared:], *row.targets[:-1]] for row in rows], device)[0])
     if rows[0].source:
-        segments_BS = padded([[1] * len(row.source) for row in rows])
-        batch = batch._replace(sources_BS=padded([row.source for row in rows]), source_segments_BS=segments_BS)
+        batch = Batch(batch.inputs_BT, None, None, *padded([row.source for row in rows], device))
     hidden_BTD = network(batch, layers, cache=cache).hidden_BTD
     spans = [
         x_TD[len(row.context) - 1 - shared :][: len(row.targets)] for x_TD, row in zip(hidden_BTD, rows, strict=True)

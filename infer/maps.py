@@ -31,19 +31,23 @@ class Map(NamedTuple):
 def attention_maps(model: Model, prompt: str, target: str | None = None) -> list[Map]:
     """An encoder-decoder reads `prompt` as its source, and `target`, by default its own translation."""
     network, tokenizer, end = model.network, model.tokenizer, model.tokenizer.eos_id
-    ids, source = model.start(tokenizer.encode_prompt(prompt)), []
-    most = min(MOST_TOKENS, model.longest)
-    if network.config.encoder_blocks:
-        source = [*tokenizer.encode(prompt), end]
-        _check_length(source, most)
-        ids = [end, *(model.search([source[:-1]], most - 1)[0] if target is None else tokenizer.encode(target))]
+    config, encoded, most = network.config, tokenizer.encode_prompt(prompt), min(MOST_TOKENS, model.longest)
+    if not config.reads_text:
+        raise UserError("this model reads images, and only attention over a text can be drawn")
+    ids, source = model.start(encoded) if config.causal and config.head == "tokens" else model.framed(encoded), []
+    if config.translates:
+        _check_length(source := model.framed(tokenizer.encode(prompt)), most)
+        room = most - len(model.start([]))
+        ids = model.start(
+            model.search([tokenizer.encode(prompt)], room)[0] if target is None else tokenizer.encode(target)
+        )
     elif target is not None:
         raise UserError("only an encoder-decoder takes a target; put all the text in the prompt")
     _check_length(ids, most)
 
     device, found = network.device, dict[nn.Module, Tensor]()
     sources_BS = torch.tensor([source], device=device) if source else None
-    network(Batch(torch.tensor([ids], device=device), sources_BS=sources_BS), maps=found)
+    network(Batch(torch.tensor([ids], device=device), sources_BS=sources_BS), range(config.blocks + 1), maps=found)
     if not found:
         raise UserError(f"model.mixer={network.config.mixer} has no attention weights to draw")
 

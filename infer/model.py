@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,20 @@ from ..data import Tokenizer
 from ..model import Batch, Cache, Network
 from ..parallel.devices import choose_dtype, gpu_count
 from ..parallel.part import build_part
+from .abilities import is_chat, require_generation
+from .batching import Request, Writer
 from .beams import beam_search
-from .decoding import Decoding
+from .decoding import Decoding, is_endless
+from .predictions import Prediction, predict
+from .products import Products
 from .reading import read_tokens
 from .sampling import Sampling
+from .streaming import pieces_of_text
 
 # Tokens of the sources, times beams, that are searched together.
 _SEARCH_TOKENS = {"cpu": 2**13, "cuda": 2**16}
+# Unless it is sampled, a translation has at most this many more tokens than its source.
+_GROWTH = 50
 
 
 @dataclass
@@ -38,17 +44,19 @@ class Model:
     """Ids that end a generated text, besides the tokenizer's eos."""
 
     @cached_property
-    def _all_ends(self) -> set[int]:
-        return {self.tokenizer.eos_id, *self.ends}
-
-    @cached_property
     def prefix(self) -> list[int]:
-        """What a decoder sees before every prompt."""
+        """What comes before every text."""
         return prompt_prefix(self.config, self.tokenizer)
 
     def start(self, ids: list[int]) -> list[int]:
-        """A decoder's input for a prompt of these ids."""
+        """A decoder's input for a text that begins with these ids."""
+        if (model := self.config.model).translates:
+            return [self.tokenizer.eos_id if model.decoder_start is None else model.decoder_start, *self.prefix, *ids]
         return [*self.prefix, *ids] or [self.tokenizer.start_id]
+
+    def framed(self, ids: list[int], most: int = sys.maxsize) -> list[int]:
+        """An encoder's input for a text of these ids. If it would have more than `most`, the first are left out."""
+        return [*self.prefix, *ids[max(0, len(self.prefix) + len(ids) + 1 - most) :], self.tokenizer.eos_id]
 
     @property
     def context(self) -> int:
@@ -60,67 +68,34 @@ class Model:
         return self.config.model.max_positions if self.config.model.position == "learned" else sys.maxsize
 
     def generate(self, prompt: str, max_tokens: int = 200, **options: Any) -> str:
-        """The text that follows `prompt`, or translates it, up to its end or `max_tokens`."""
-        return next(self.generate_each([prompt], max_tokens, **options))
+        """The text that follows `prompt`, answers it or translates it, up to its end or `max_tokens`."""
+        return "".join(self.stream(prompt, max_tokens, **options))
 
-    def generate_each(
-        self,
-        prompts: Sequence[str],
-        max_tokens: int = 200,
-        *,
-        temperature: float | None = None,
-        top_k: int | None = Sampling.top_k,
-        top_p: float = Sampling.top_p,
-        seed: int = 0,
-        beams: int | None = None,
-        length_penalty: float | None = None,
-    ) -> Iterator[str]:
-        """By default a decoder samples, with the next seed for each prompt, and an encoder-decoder searches."""
-        if max_tokens < 0:
-            raise UserError(f"cannot generate {max_tokens} tokens")
-        if beams is not None and (beams < 1 or (beams > 1 and temperature)):
-            raise UserError(f"beam search needs 1 beam or more, not {beams}, and no temperature, as it does not sample")
-        sampling = Sampling(Sampling.temperature if temperature is None else temperature, top_k, top_p)
-        translates, end, decode = self.config.model.encoder_blocks > 0, self.tokenizer.eos_id, self.tokenizer.decode
-        encoded = [self.tokenizer.encode_prompt(prompt) for prompt in prompts]
-        if not temperature and (beams or translates):
-            found = self.search(encoded, max_tokens, beams or (1 if temperature == 0 else None), length_penalty)
-        else:
-            starts = [([end], [*ids, end]) if translates else (self.start(ids), None) for ids in encoded]
-            endless = (self.continue_ids(ids, sampling, seed + n, source) for n, (ids, source) in enumerate(starts))
-            found = (list(self.until_end(islice(tokens, max_tokens))) for tokens in endless)
-        for ids, new in zip(encoded, found, strict=True):
-            # Decoded together, since a token's text may depend on the one before it.
-            yield decode(new if ids else []) if translates else decode(ids + new)[len(decode(ids)) :]
+    def stream(self, prompt: str, max_tokens: int = 200, **options: Any) -> Iterator[str]:
+        """That text in pieces, as it is written. A search has only one piece."""
+        return next(self._texts([prompt], max_tokens, **options))
+
+    def generate_each(self, prompts: Sequence[str], max_tokens: int = 200, **options: Any) -> Iterator[str]:
+        """The text for each prompt, in order, each sampled with the next seed. They are written together."""
+        return map("".join, self._texts(prompts, max_tokens, **options))
 
     def continue_all(
         self, prompts: Sequence[list[int]], max_tokens: int | Sequence[int], sampling: Sampling, seeds: Sequence[int]
     ) -> Iterator[list[int]]:
         """What follows each of these complete inputs, in order, with the id that ended it if one did."""
         limits = [max_tokens] * len(prompts) if isinstance(max_tokens, int) else max_tokens
-        for ids, limit, seed in zip(prompts, limits, seeds, strict=True):
-            new = []
-            for token in islice(self.continue_ids(ids, sampling, seed), limit):
-                new.append(token)
-                if token in self._all_ends:
-                    break
-            yield new
+        if self.config.model.translates:
+            self._require_positions(prompts)
+            requests = [Request(self.start([]), *each) for each in zip(limits, seeds, prompts, strict=True)]
+        else:
+            requests = [Request(*each) for each in zip(prompts, limits, seeds, strict=True)]
+        if not all(prompts) or min(limits, default=0) < 0:
+            raise UserError("every prompt needs at least one token, and a limit of 0 or more")
+        return self.writer(sampling).in_order(requests)
 
-    def rewards(self, sequences: Sequence[list[int]]) -> list[float]:
-        """What a reward model gives each of these complete sequences, at its last token."""
-        return [float(row[0, 0]) for row in read_tokens(self.network, sequences, [[len(ids) - 1] for ids in sequences])]
-
-    def until_end(self, tokens: Iterator[int]) -> Iterator[int]:
-        return takewhile(lambda token: token not in self._all_ends, tokens)
-
-    def continue_ids(
-        self, ids: list[int], sampling: Sampling, seed: int = 0, source: list[int] | None = None
-    ) -> Iterator[int]:
-        """Tokens without end."""
-        decoding, generator = self._decoding([source] if source else None), torch.Generator().manual_seed(seed)
-        while True:
-            ids = [sampling(decoding.append(torch.tensor([ids]))[0, : self.tokenizer.vocab_size], generator)]
-            yield ids[0]
+    def writer(self, sampling: Sampling, chat: bool | None = None) -> Writer:
+        require_generation(self.config.model)
+        return Writer(self.network, self._seen, self.tokenizer.vocab_size, self._ends(chat), sampling)
 
     def search(
         self,
@@ -129,42 +104,119 @@ class Model:
         beams: int | None = None,
         length_penalty: float | None = None,
     ) -> list[list[int]]:
-        """Beam search, in batches of similar length. A translation has at most 50 more tokens than its source."""
-        beams = beams or self.config.eval.beams or 1
-        alpha = self.config.eval.length_penalty if length_penalty is None else length_penalty
-        translates, end = self.config.model.encoder_blocks > 0, self.tokenizer.eos_id
-        budget = _SEARCH_TOKENS[self.network.device.type] // beams
-        found: list[list[int]] = [[] for _ in prompts]
-        # An empty source has an empty translation.
-        wanted = [n for n, prompt in enumerate(prompts) if max_tokens != 0 and (prompt or not translates)]
-        waiting = sorted(wanted, key=lambda n: -len(prompts[n]))
-        while waiting:
-            longest = len(prompts[waiting[0]])
-            # A decoder's prompts are not padded, so only equally long ones go together.
-            chosen = [n for n in waiting[: budget // (longest + 8) + 1] if translates or len(prompts[n]) == longest]
-            del waiting[: len(chosen)]
-            limits = [
-                min(max_tokens or sys.maxsize, len(prompts[n]) + 50 if translates else sys.maxsize) for n in chosen
-            ]
-            starts = torch.tensor([[end] if translates else self.start(prompts[n]) for n in chosen])
-            decoding = self._decoding([[*prompts[n], end] for n in chosen] if translates else None)
-            results = beam_search(decoding, starts, limits, beams, alpha, self._all_ends, self.tokenizer.vocab_size)
-            for n, ids in zip(chosen, results, strict=True):
-                found[n] = ids
-        return found
+        """Beam search after these texts' ids, or for their translations."""
+        requests = [self._request(ids, sys.maxsize if max_tokens is None else max_tokens, None) for ids in prompts]
+        return self._search(requests, beams, length_penalty, self._ends(False))
 
-    def _decoding(self, sources: list[list[int]] | None) -> Decoding:
-        model = self.config.model
-        if sources and (length := max(map(len, sources))) > self.longest:
-            raise UserError(f"a source has {length:,} tokens, but model.max_positions={self.longest}")
-        rolls = model.memory and Decoding.can_cache(self.network)
-        return Decoding(self.network, self.longest if sources else None if rolls else self.context, sources)
+    def predict(
+        self,
+        texts: Sequence[str] = (),
+        *,
+        images: Sequence[str | Path] = (),
+        labels: Sequence[str] = (),
+        answers: Sequence[str] = (),
+    ) -> list[Prediction]:
+        """What the head says of each text or image file. CLIP chooses among `labels`; rewards are for `answers`."""
+        return predict(self, texts, images, labels, answers)
+
+    def rewards(self, sequences: Sequence[list[int]]) -> list[float]:
+        """What a reward model gives each of these complete sequences, at its last token."""
+        return [float(row[0, 0]) for row in read_tokens(self.network, sequences, [[-1]] * len(sequences))]
 
     @torch.inference_mode()
     def logits(self, ids: list[int], cache: Cache | None = None) -> Tensor:
         """The next token's logits after each of these, which follow those already in the `cache`."""
         inputs_BT = torch.tensor([ids], device=self.network.device)
         return self.network(Batch(inputs_BT), cache=cache)[0]
+
+    def _texts(
+        self,
+        prompts: Sequence[str],
+        max_tokens: int,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = Sampling.top_k,
+        top_p: float = Sampling.top_p,
+        seed: int = 0,
+        beams: int | None = None,
+        length_penalty: float | None = None,
+        chat: bool | None = None,
+        system: str | None = None,
+    ) -> Iterator[Iterator[str]]:
+        """Each prompt's text, in pieces. By default a decoder samples, and an encoder-decoder searches."""
+        if max_tokens < 0:
+            raise UserError(f"cannot generate {max_tokens} tokens")
+        if beams is not None and (beams < 1 or (beams > 1 and temperature)):
+            raise UserError(f"beam search needs 1 beam or more, not {beams}, and no temperature, as it does not sample")
+        translates, chat = self.config.model.translates, is_chat(self.config.model, chat, system)
+        if temperature is None and (beams or translates):
+            temperature, beams = 0, beams or self.config.eval.beams
+        writer = self.writer(Sampling(Sampling.temperature if temperature is None else temperature, top_k, top_p), chat)
+
+        if chat:
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            chats = ([*opening, {"role": "user", "content": prompt}] for prompt in prompts)
+            starts = (self.tokenizer.encode_chat(messages, self.prefix) for messages in chats)
+            requests = [Request(ids, max_tokens, seed + n) for n, ids in enumerate(starts)]
+        else:
+            encoded = enumerate(map(self.tokenizer.encode_prompt, prompts), seed)
+            requests = [self._request(ids, max_tokens, own if temperature != 0 else None) for own, ids in encoded]
+        if beams and beams > 1:
+            found = self._search(requests, beams, length_penalty, self._ends(chat))
+        elif len(requests) == 1:
+            found = [(new[-1] for _, new, _ in writer.steps(requests))]
+        else:
+            found = writer.in_order(requests)
+        for request, new in zip(requests, found, strict=True):
+            before = [] if chat or translates else request.ids[len(self.prefix) :]
+            yield pieces_of_text(self.tokenizer.decode, before, (token for token in new if token not in writer.ends))
+
+    def _request(self, ids: list[int], limit: int, seed: int | None) -> Request:
+        """`seed` is None if nothing is sampled."""
+        if not self.config.model.translates:
+            return Request(self.start(ids), limit, seed or 0)
+        self._require_positions([source := self.framed(ids)])
+        limit = min(limit, len(ids) + _GROWTH) if seed is None else limit
+        # An empty source has an empty translation.
+        return Request(self.start([]), limit if ids else 0, seed or 0, source)
+
+    def _search(
+        self, requests: list[Request], beams: int | None, alpha: float | None, ends: set[int]
+    ) -> list[list[int]]:
+        """In batches of similar length."""
+        require_generation(self.config.model)
+        beams, alpha = beams or self.config.eval.beams or 1, self.config.eval.length_penalty if alpha is None else alpha
+        budget, products = _SEARCH_TOKENS[self.network.device.type] // beams, Products(self.network)
+        found: list[list[int]] = [[] for _ in requests]
+        lengths = {n: len(request.source or request.ids) for n, request in enumerate(requests) if request.limit}
+        waiting = sorted(lengths, key=lambda n: -lengths[n])
+        while waiting:
+            # Only sources are padded, so a decoder's prompts go together if they are equally long.
+            chosen = waiting[: budget // (lengths[waiting[0]] + 7) + 1]
+            chosen = [n for n in chosen if len(requests[n].ids) == len(requests[chosen[0]].ids)]
+            del waiting[: len(chosen)]
+            starts, limits, _, sources, _ = zip(*(requests[n] for n in chosen), strict=True)
+            decoding = Decoding(self.network, self._seen, list(filter(None, sources)))
+            with products:
+                results = beam_search(
+                    decoding, torch.tensor(starts), list(limits), beams, alpha, ends, self.tokenizer.vocab_size
+                )
+            for n, ids in zip(chosen, results, strict=True):
+                found[n] = ids
+        return found
+
+    @property
+    def _seen(self) -> int | None:
+        """The most tokens that the decoder sees at once."""
+        return self.longest if self.config.model.translates else None if is_endless(self.network) else self.context
+
+    def _ends(self, chat: bool | None) -> set[int]:
+        turn = [self.tokenizer.turn_end_id] if is_chat(self.config.model, chat) else []
+        return {self.tokenizer.eos_id, *self.ends, *turn}
+
+    def _require_positions(self, sources: Sequence[list[int]]) -> None:
+        if (length := max(map(len, sources), default=0)) > self.longest:
+            raise UserError(f"a source has {length:,} tokens, but model.max_positions={self.longest}")
 
 
 def load(model: str | Path | Source, *, trust_code: bool = False, device: str | torch.device | None = None) -> Model:

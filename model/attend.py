@@ -68,7 +68,12 @@ def by_fused_kernel(
     # A GPU's kernels that take a mask need heads of a multiple of 8.
     q, k, v = (F.pad(x, (0, -size % 8)) if size % 8 else x for x in (q_BHTE, k_BGSE, v_BGSE))
     causal, grouped = causal and mask is None, heads != groups
+    if grouped and length == 1 and context.cache:
+        # As queries of one head, a group's heads read their keys only once.
+        q, grouped = q.reshape(len(q), groups, -1, q.shape[3]), False
+        mask = mask if mask is None or mask.shape[1] == 1 else mask.reshape(len(mask), groups, -1, keys)
     y_BHTE = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=size**-0.5, enable_gqa=grouped)
+    y_BHTE = y_BHTE if y_BHTE.shape[1] == heads else y_BHTE.reshape(len(q), heads, 1, -1)
     return y_BHTE[..., :size] if size % 8 else y_BHTE
 
 

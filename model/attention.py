@@ -71,8 +71,8 @@ class Attention(nn.Module):
 
     def _keys_and_values(self, x_BTD: Tensor, context: Context, source_BSD: Tensor | None) -> tuple[Tensor, Tensor]:
         cache = context.cache
-        if cache and self in cache.states:
-            return cache.states[self].unbind(1)
+        if cache and self in cache.sources:
+            return cache.sources[self].unbind(1)
         if source_BSD is not None:
             x_BTD = source_BSD
         elif context.memory_BMD is not None:
@@ -84,7 +84,7 @@ class Attention(nn.Module):
         if cache and source_BSD is None:
             return cache.extend(self, k_BGSE, v_BGSE)
         if cache:
-            cache.states[self] = torch.stack([k_BGSE, v_BGSE], 1)
+            cache.sources[self] = torch.stack([k_BGSE, v_BGSE], 1)
         return k_BGSE, v_BGSE
 
     def _distance_keys(self, context: Context) -> Tensor:

@@ -45,6 +45,7 @@ class Batch(NamedTuple):
 class Context(NamedTuple):
     batch: Batch
     positions_T: Tensor
+    """(B, T) if the sequences of a cache began at different times."""
     mask: Any
     """None where `causal` says it all, else a FlexAttention block mask or (B, 1, T, S) to add to the scores:
     0 where a query sees a key, and else minus infinity."""
@@ -77,6 +78,7 @@ def make_context(
     flex: bool = False,
 ) -> Context:
     """The last stack's context, which holds those of the first and of cross-attention."""
+    flex = flex and not cache
     context = _self_attention(config, batch, config.causal, cache, memory, flex)._replace(maps=maps)
     if batch.sources_BS is None:
         return context
@@ -100,7 +102,16 @@ def _self_attention(
     before = cache.held if cache else memory.size if memory else 0
     empty = memory.size - memory.length if memory else 0
     start = cache.length if cache else before
-    positions_T = torch.arange(start, start + length, device=device)
+    positions_T = turns_T = torch.arange(start, start + length, device=device)
+    # Each sequence's first key.
+    first_B = None
+    if cache and any(cache.starts):
+        starts_B = torch.tensor(cache.starts).to(device, non_blocking=True)
+        turns_T = positions_T - starts_B[:, None]
+        # Segments, which can come only with a cache's first tokens, hide the padding and restart positions.
+        if segments_BT is None:
+            positions_T = turns_T
+            first_B = starts_B - cache.forgotten if max(cache.starts) > cache.forgotten else None
 
     def visible(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         distance = before + query - key
@@ -109,17 +120,20 @@ def _self_attention(
             seen = seen & (distance.abs() < window)
         if empty:
             seen = seen & (key >= empty)
+        if first_B is not None:
+            seen = seen & (key >= first_B[row])
         if segments_BT is not None:
             seen = seen & (segments_BT[row, query] == segments_BT[row, key])
         return seen
 
     mask, keys, position = None, before + length, config.position
-    if (before and length > 1) or empty or position == "alibi" or segments_BT is not None or (window or keys) < keys:
-        mask = _mask(visible, None if segments_BT is None else rows, length, keys, device, flex)
+    by_row = segments_BT is not None or first_B is not None
+    if (before and length > 1) or empty or position == "alibi" or by_row or (window or keys) < keys:
+        mask = _mask(visible, rows if by_row else None, length, keys, device, flex)
     context = Context(batch, positions_T, mask, causal, window, cache=cache)
     if position == "rope":
         # The memory's keys are computed again, and turned like the sequence's own.
-        return context._replace(rotation=rotation(torch.arange(keys, device=device) if memory else positions_T, config))
+        return context._replace(rotation=rotation(torch.arange(keys, device=device) if memory else turns_T, config))
     if position == "xl":
         # A cache projects them only when their number doubles.
         distances = 1 << keys.bit_length() if cache else keys

@@ -1,6 +1,5 @@
 import math
 from collections import Counter
-from itertools import islice
 
 import pytest
 import torch
@@ -29,7 +28,7 @@ def test_greedy_text_continues_the_prompt_past_the_trained_context(run):
 def test_cached_generation_picks_what_the_whole_sequence_would(run):
     model = load(run)
     ids = [model.tokenizer.eos_id, 7, 90]
-    for token in islice(model.continue_ids(list(ids), Sampling(temperature=0)), 12):
+    for token in next(model.continue_all([list(ids)], 12, Sampling(temperature=0), [0])):
         assert token == model.logits(ids)[-1].argmax()
         ids.append(token)
 
@@ -51,7 +50,7 @@ def test_the_seed_decides_the_sample(run):
 )
 def test_tokens_are_drawn_with_the_right_chances(sampling, expected):
     logits, generator = torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), torch.Generator().manual_seed(0)
-    counts = Counter(sampling(logits, generator) for _ in range(3000))
+    counts = Counter(sampling(logits.expand(3000, -1), [generator] * 3000))
     assert [counts[token] / 3000 for token in range(4)] == pytest.approx(
         [p / sum(expected) for p in expected], abs=0.03
     )
