@@ -99,7 +99,7 @@ def _adapter_usage(source: Source, family: Family, title: str, base: str | None)
     arguments = [f'"{hub.repository(base)}"', f'revision="{base.rpartition("@")[2]}"'] if base else ["BASE"]
     if model.head in ("labels", "tags", "reward"):
         arguments += [f"id2label={dict(enumerate(model.labels or ['reward']))!a}", "ignore_mismatched_sizes=True"]
-        arguments += [f"pad_token_id={padding_id(source.tokenizer)}"] if model.causal else []
+        arguments += [f"pad_token_id={padding_id(source)}"] if model.causal else []
     return [
         "from peft import PeftModel",
         f"from transformers import {family.architecture}",

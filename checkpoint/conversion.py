@@ -50,7 +50,7 @@ class Conversion:
         if isinstance(self.source, Imported):
             ids = self.source.generation or ids
         elif self.config.model.chat:
-            ids["eos_token_id"] = text_ends(self.source.tokenizer)
+            ids["eos_token_id"] = text_ends(self.source)
         return files | {GENERATION_FILE: as_json(ids)}
 
     def size(self, link: Link) -> int:
@@ -94,7 +94,7 @@ def convert(source: Source) -> Conversion:
 
     config, tokenizer = exported_config(source), source.tokenizer
     model, prefix, files = config.model, prompt_prefix(config, tokenizer), tokenizer_files(source, config)
-    pad, end, added = padding_id(tokenizer), tokenizer.eos_id, None
+    pad, end, added = padding_id(source), tokenizer.eos_id, None
     if model.head == "contrast" and (end == 2 or end in prefix):
         # Their CLIP reads a caption at the first eos, or if eos is 2, at the highest id.
         if not files:
@@ -125,7 +125,7 @@ def exported_config(source: Native) -> Config:
         changes["model.architecture"] = "encoder"
     if model.translates and model.decoder_start is None:
         changes["model.decoder_start"] = tokenizer.eos_id
-    if not model.translates and padding_id(tokenizer) != model.position_offset - 1:
+    if not model.translates and padding_id(source) != model.position_offset - 1:
         # Their RoBERTa would take some token for padding, and not count its position. As a BERT it has no offset.
         changes["model.position_offset"] = 0
     config = config.replace(changes)

@@ -51,10 +51,10 @@ def _require(source: Imported, weight: str) -> None:
     if source.has(weight):
         return
     name = source.links[weight][0].theirs if weight in source.links else weight
-    if weight.startswith("head.") and source.is_bare:
+    if weight not in source.links or (weight.startswith("head.") and source.is_bare):
         raise UserError(
-            f"{source.name} was saved without the head of a {source.family.architecture}: it lacks {name}. "
-            "A run can start from it, as model.pretrained, and train a head"
+            f"{source.name} was saved without the head that this needs: it lacks {name}. "
+            "A run can start from it, as model.pretrained, and train one"
         )
     raise UserError(f"cannot import {source.name}: it lacks {name}")
 

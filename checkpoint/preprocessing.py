@@ -10,7 +10,7 @@ from ..configs import Config
 from ..configs.translate import IMAGE_FILES
 from ..data.huggingface import HuggingFace
 from ..data.portable import portable_files
-from ..data.tokenizer import HUGGING_FACE_FILE, HUGGING_FACE_SETTINGS, Numbers, Tokenizer
+from ..data.tokenizer import HUGGING_FACE_FILE, HUGGING_FACE_SETTINGS, Numbers
 from .source import Imported, Source, prompt_prefix
 
 log = logging.getLogger("manyheads")
@@ -35,30 +35,38 @@ def tokenizer_files(source: Source, config: Config) -> Files:
     open_ended = model.architecture == "decoder" and (model.head == "tokens" or isinstance(source, Imported))
     prefix, suffix = prompt_prefix(config, tokenizer), not (open_ended or model.chat)
     files = portable_files(tokenizer, prefix, model.max_positions, noise=noise, chat=model.chat, suffix=suffix)
-    pad = padding_id(tokenizer)
+    if isinstance(source, Imported) and model.token_types > 1:
+        # It may have learned to tell two texts apart by their types.
+        files = _with_setting(files, "model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
+    pad = padding_id(source)
     return files if pad is None else with_token(files, "pad_token", pad)[0]
 
 
-def padding_id(tokenizer: Tokenizer) -> int | None:
+def padding_id(source: Source) -> int | None:
     """The tokenizer's own, unless that also ends texts."""
+    tokenizer = source.tokenizer
     named = tokenizer.named_tokens.get("pad_token", "") if isinstance(tokenizer, HuggingFace) else ""
     found = (tokenizer.special_id(spelling) for spelling in (named, "<pad>", "[PAD]"))
-    return next((number for number in found if number not in (None, *text_ends(tokenizer))), None)
+    return next((number for number in found if number not in (None, *text_ends(source))), None)
 
 
-def text_ends(tokenizer: Tokenizer) -> list[int]:
-    return list(dict.fromkeys([tokenizer.eos_id, tokenizer.turn_end_id]))
+def text_ends(source: Source) -> list[int]:
+    end = source.tokenizer.eos_id
+    return list(dict.fromkeys([end, source.tokenizer.turn_end_id if source.config.model.chat else end]))
 
 
 def with_token(files: Files, role: str, number: int | None = None) -> tuple[Files, int]:
     """With this token as the `pad_token` or the like, or by default with a new one. Also gives its id."""
-    library = tokenizers.Tokenizer.from_buffer(files[HUGGING_FACE_FILE])
+    library: Any = tokenizers.Tokenizer.from_buffer(files[HUGGING_FACE_FILE])
     spelling = f"<|{role}|>" if number is None else library.id_to_token(number)
     if number is None:
         library.add_special_tokens([spelling])
         files = files | {HUGGING_FACE_FILE: library.to_str().encode()}
-    settings = json.loads(files[HUGGING_FACE_SETTINGS[0]]) | {role: spelling}
-    return files | {HUGGING_FACE_SETTINGS[0]: as_json(settings)}, library.token_to_id(spelling)
+    return _with_setting(files, role, spelling), library.token_to_id(spelling)
+
+
+def _with_setting(files: Files, key: str, value: Any) -> Files:
+    return files | {HUGGING_FACE_SETTINGS[0]: as_json(json.loads(files[HUGGING_FACE_SETTINGS[0]]) | {key: value})}
 
 
 def with_new_end(files: Files, source: Source, config: Config) -> tuple[Files, int]:

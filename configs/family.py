@@ -48,7 +48,7 @@ class Family(NamedTuple):
     stem: str
     """The start of their classes' names."""
     heads: Mapping[str, Head]
-    """By `model.head`. A model that names none of them has the first, if it has any."""
+    """By `model.head`. A model that names none of them is read as the first."""
     names: Names
     settings: Mapping[str, Setting]
     always: Mapping[str, Any]

@@ -145,12 +145,15 @@ def _read_setting(setting: Setting, settings: Settings) -> Any:
 def _read_head(family: Family, settings: Settings) -> dict[str, Any]:
     named = settings.get("architectures") or []
     found = [name for name, head in family.heads.items() if family.stem + head.suffix in named]
-    if not found or found[0] not in ("labels", "tags"):
-        return {"head": (found or list(family.heads))[0]}
+    head = (found or list(family.heads))[0]
+    if head not in ("labels", "tags"):
+        return {"head": head}
+    if not found:
+        return {"head": head, "labels": ["untrained"]}
     names = settings.get("id2label") or {str(n): f"LABEL_{n}" for n in range(min(settings.get("num_labels", 2), 10**6))}
     if len(names) == 1 and "reward" in found:
         return {"head": "reward"}
-    return {"head": found[0], "labels": [str(names[str(number)]) for number in range(len(names))]}
+    return {"head": head, "labels": [str(names[str(number)]) for number in range(len(names))]}
 
 
 def _read_normalisation(images: Settings, channels: int) -> dict[str, Any]:

@@ -53,11 +53,30 @@ def test_a_trained_model_has_the_same_logits_and_ids_in_transformers(dataset, tm
         ("decoder", "model.rope_fraction=0.5", "model.rope_fraction=0.5"),
         ("decoder", "model.adaptive_cutoffs=[10]", "model.adaptive_cutoffs"),
         ("gpt2", "model.kv_heads=1", "model.kv_heads=1"),
+        ("llama", "model.mixer=linear", "model.mixer=linear"),
+        ("bert", "model.tie_embeddings=false", "model.tie_embeddings=False"),
+        ("roberta", "model.ffn=relu", "model.ffn=relu|model.position_offset=2"),
+        ("t5", "model.scale_logits=false", "model.tie_embeddings=True|model.scale_logits=False"),
+        ("moe", "model.normalize_experts=false", "model.normalize_experts=False"),
+        ("mamba", "model.head=reward", "model.head=reward"),
+        ("rwkv", "model.norm_eps=0.1", "model.norm_eps=0.1"),
+        ("swin-tiny", "model.patch_window=8", "model.patch_window=8"),
     ],
 )
 def test_a_model_that_transformers_lacks_is_refused_by_its_option(preset, override, named):
     with pytest.raises(UserError, match=named):
         to_transformers(load_config(preset, [override, "model.vocab_size=99", "model.max_positions=1024"]).model)
+
+
+@pytest.mark.parametrize(
+    "preset",
+    ["bert", "roberta", "albert", "t5", "bart", "vit", "swin", "swin-tiny", "clip", "mamba", "rwkv", "moe", "jamba"],
+)
+def test_a_preset_of_the_published_size_has_an_equal(preset):
+    model = load_config(
+        preset, ["model.max_positions=2048", "model.labels=a,b" if preset[0] in "vs" else "run.seed=0"]
+    ).model
+    assert to_transformers(model)["model_type"] == {"moe": "mixtral", "swin-tiny": "swin"}.get(preset, preset)
 
 
 def test_large_models_go_out_a_file_at_a_time(run, tmp_path, monkeypatch):

@@ -4,15 +4,17 @@ import json
 
 import pytest
 import torch
-from oracle import CASES, assert_same_function, saved_model, stored_tensors, their_model
+from oracle import CASES, assert_same_function, random_batch, saved_model, stored_tensors, their_model, their_outputs
 from safetensors.torch import save_file
 
 from manyheads.checkpoint.export import export
 from manyheads.checkpoint.source import open_source
-from manyheads.configs import UserError
+from manyheads.configs import UserError, load_config
 from manyheads.configs.families import FAMILIES
+from manyheads.configs.likeness import differences
 from manyheads.configs.translate import from_transformers, to_transformers
 from manyheads.infer import load
+from manyheads.train import train
 
 pytestmark = pytest.mark.slow
 
@@ -26,8 +28,9 @@ def rewrite(folder, change):
 
 @pytest.mark.parametrize("case", CASES)
 def test_logits_and_gradients_match(case, tmp_path, record_property):
-    theirs, family = saved_model(case, tmp_path), FAMILIES[case.split("-")[0]]
-    errors = assert_same_function(load(tmp_path, device="cpu").network, theirs, family, torch.randint(257, (3, 37)))
+    theirs, source = saved_model(case, tmp_path), open_source(tmp_path)
+    ours = load(source, device="cpu").network
+    errors = assert_same_function(ours, theirs, source.family, random_batch(ours.config))
     record_property("errors", errors)
 
 
@@ -35,16 +38,21 @@ def test_logits_and_gradients_match(case, tmp_path, record_property):
 def test_import_then_export_returns_the_same_tensors(case, tmp_path):
     saved_model(case, tmp_path / "in", torch.bfloat16)
     export(tmp_path / "in", tmp_path / "out")
-    torch.testing.assert_close(stored_tensors(tmp_path / "out"), stored_tensors(tmp_path / "in"), rtol=0, atol=0)
+    expected = stored_tensors(tmp_path / "in")
+    expected.pop("final_logits_bias", None)
+    torch.testing.assert_close(stored_tensors(tmp_path / "out"), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_config_that_we_write_means_the_same_to_transformers(case, tmp_path):
-    theirs, inputs = saved_model(case, tmp_path), torch.randint(257, (2, 37))
-    settings = to_transformers(open_source(tmp_path).config.model)
+    theirs, model = saved_model(case, tmp_path), open_source(tmp_path).config.model
+    settings, batch = to_transformers(model), random_batch(model, rows=1)
+    settings.get("text_config", {})["eos_token_id"] = 256
     (tmp_path / "config.json").write_text(json.dumps(settings))
     assert settings["model_type"] == case.split("-")[0]
-    torch.testing.assert_close(their_model(tmp_path)(inputs).logits, theirs(inputs).logits)
+    again = their_model(tmp_path)
+    assert type(again) is type(theirs) and (not model.labels or again.config.id2label == theirs.config.id2label)
+    torch.testing.assert_close(their_outputs(again, batch), their_outputs(theirs, batch))
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -52,7 +60,8 @@ def test_a_missing_setting_has_their_default(model_type):
     from transformers import AutoConfig
 
     full = json.loads(AutoConfig.for_model(model_type).to_json_string(use_diff=False))
-    assert from_transformers({"model_type": model_type}, "bare") == from_transformers(full, "full")
+    found, expected = from_transformers({"model_type": model_type}, "bare"), from_transformers(full, "full")
+    assert not differences(expected, found) and found.max_positions == expected.max_positions
 
 
 @pytest.mark.parametrize(
@@ -69,6 +78,13 @@ def test_a_missing_setting_has_their_default(model_type):
         ({"hidden_size": -1.5}, "model.width=-1.5"),
         ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 3}, "only some blocks"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ({"model_type": "bert", "position_embedding_type": "relative_key"}, "position_embedding_type=relative_key"),
+        ({"model_type": "roberta", "hidden_act": "relu"}, "hidden_act=relu"),
+        ({"model_type": "albert", "num_hidden_groups": 2}, "num_hidden_groups=2"),
+        ({"model_type": "bart", "encoder_attention_heads": 8}, "encoder_attention_heads=8 differs"),
+        ({"model_type": "swin", "num_heads": [3, 3, 6, 6]}, "must double"),
+        ({"model_type": "swin", "num_heads": []}, "cannot import"),
+        ({"model_type": "clip", "text_config_dict": {"hidden_act": "gelu"}}, "text_config.hidden_act=gelu differs"),
     ],
 )
 def test_what_we_cannot_do_is_refused_by_name(settings, named, tmp_path):
@@ -83,7 +99,8 @@ def test_what_we_cannot_do_is_refused_by_name(settings, named, tmp_path):
         (lambda tensors: {name: x for name, x in tensors.items() if "1.mlp.up" not in name}, "lacks layers.1.mlp.up"),
         (lambda tensors: tensors | {"score.weight": torch.ones(2, 48)}, "has score.weight"),
         (lambda tensors: tensors | {"model.norm.weight": torch.ones(48, dtype=torch.int8)}, "norm.weight in I8"),
-        (lambda tensors: tensors | {"model.norm.weight": torch.ones(47)}, "where its config.json describes"),
+        (lambda tensors: tensors | {"model.norm.weight": torch.ones(47)}, "norm.weight of shape .47. defies"),
+        (lambda tensors: tensors | {"model.layers.0.input_layernorm.bias": torch.ones(48)}, "config.json describes"),
         (lambda tensors: tensors | {"lm_head.weight": torch.ones(257, 48)}, "lm_head.weight differs"),
     ],
 )
@@ -92,6 +109,58 @@ def test_tensors_that_do_not_fit_the_config_are_refused(change, named, tmp_path)
     rewrite(tmp_path, change)
     with pytest.raises(UserError, match=named):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "extra", "named"),
+    [
+        ("bart", {"final_logits_bias": torch.ones(1, 257)}, "final_logits_bias is not zero"),
+        ("t5", {"encoder.embed_tokens.weight": torch.ones(257, 48)}, "encoder.embed_tokens.weight differs"),
+        ("bert", {"qa_outputs.weight": torch.ones(2, 48)}, "has qa_outputs.weight"),
+        ("clip", {"logit_scale": torch.tensor(5.0)}, "logit_scale is above"),
+    ],
+)
+def test_extras_that_would_change_the_outputs_are_refused(case, extra, named, tmp_path):
+    saved_model(case, tmp_path)
+    rewrite(tmp_path, lambda tensors: tensors | extra)
+    with pytest.raises(UserError, match=named):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "kept"),
+    [
+        ("bert-bare", "labels", {"pooler.dense.weight": "bert.pooler.dense.weight"}),
+        ("electra-bare", "tags", {"embeddings_project.weight": "electra.embeddings_project.weight"}),
+        ("vit-bare", "images", {"layernorm.weight": "vit.layernorm.weight"}),
+        ("llama-3-bare", "text", {"norm.weight": "model.norm.weight"}),
+    ],
+)
+def test_a_model_without_its_head_starts_a_run_and_does_nothing_else(case, kind, kept, records, tmp_path):
+    saved_model(case, tmp_path / "in")
+    for command in load, lambda model: export(model, tmp_path / "out"):
+        with pytest.raises(UserError, match="saved without the head"):
+            command(tmp_path / "in")
+    keys = [f"model.pretrained={tmp_path / 'in'}", f"data.path={records(kind)}", f"run.dir={tmp_path / 'run'}"]
+    train(load_config("finetune", [*keys, "train.steps=1", "data.seq_len=24", "optim.lr=1e-9", "train.precision=fp32"]))
+    export(tmp_path / "run", tmp_path / "out")
+    before, after = stored_tensors(tmp_path / "in"), stored_tensors(tmp_path / "out")
+    torch.testing.assert_close([before[name] for name in kept], [after[name] for name in kept.values()])
+
+
+@pytest.mark.parametrize(
+    ("images", "mean", "std"),
+    [
+        ({"image_mean": [0.1, 0.2, 0.3], "image_std": 0.4}, (0.1,), (0.4,)),
+        ({"do_normalize": False, "image_mean": [0.5]}, (0,), (1,)),
+        ({"do_rescale": False, "image_mean": [51], "image_std": [102]}, (0.2,), (0.4,)),
+    ],
+)
+def test_pixels_are_normalised_as_by_their_processor(images, mean, std, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "vit", "num_channels": 1}))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(images))
+    for model in open_source(tmp_path).config.model, load_config("finetune", [f"model.pretrained={tmp_path}"]).model:
+        assert (model.image_mean, model.image_std) == (mean, std)
 
 
 def test_pickles_and_damaged_files_are_not_opened(tmp_path):

@@ -1,17 +1,28 @@
 """Published models, fetched by name, against `transformers`."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from oracle import GPT2, SMOL, TEXTS, assert_same_function, their_greedy_text, their_model, their_tokenizer
+from oracle import (
+    GPT2,
+    SMOL,
+    TEXTS,
+    assert_same_function,
+    random_batch,
+    their_greedy_text,
+    their_model,
+    their_tokenizer,
+)
 from support import column
 
 from manyheads.checkpoint.export import export
-from manyheads.checkpoint.source import open_source
+from manyheads.checkpoint.source import open_source, prompt_prefix
 from manyheads.configs import load_config
 from manyheads.data import Batches, open_corpus, prepare
 from manyheads.infer import load
+from manyheads.model import Batch
 from manyheads.train import train
 
 pytestmark = pytest.mark.slow
@@ -29,12 +40,46 @@ def test_logits_gradients_greedy_text_and_round_trip(name, tmp_path, record_prop
     for text in *TEXTS[:-1], "<|endoftext|>It was":
         assert ours.start(ours.tokenizer.encode_prompt(text)) == tokenizer(text).input_ids
     inputs = tokenizer(["It was the best of times, it was the worst of"] * 2, return_tensors="pt").input_ids
-    record_property("errors", assert_same_function(ours.network, theirs, open_source(name).family, inputs))
+    record_property("errors", assert_same_function(ours.network, theirs, open_source(name).family, Batch(inputs)))
 
     export(name, tmp_path / "out")
     again = their_model(tmp_path / "out", dtype=torch.float32).state_dict()
     assert all(tensor.equal(again[key]) for key, tensor in theirs.state_dict().items())
     assert their_tokenizer(tmp_path / "out")(TEXTS).input_ids == tokenizer(TEXTS).input_ids
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "google-t5/t5-small",
+        "google/flan-t5-small",
+        "facebook/bart-large-cnn",
+        "google/vit-base-patch16-224",
+    ],
+)
+def test_outputs_gradients_and_round_trip_of_other_families(name, tmp_path, record_property):
+    source, theirs = open_source(name), their_model(name, extras=True, dtype=torch.float32)
+    ours, text = load(source, device="cpu"), "It was the best of times, it was the worst"
+    torch.manual_seed(0)
+    batch = random_batch(ours.config.model, rows=1)
+    if ours.config.model.reads_text:
+        ids = their_tokenizer(name)(text).input_ids
+        assert [*prompt_prefix(ours.config, ours.tokenizer), *ours.tokenizer.encode(text), *source.ends] == ids
+        batch = Batch(torch.tensor([ids]))
+    if ours.config.model.translates:
+        batch = Batch(torch.tensor([[ours.config.model.decoder_start, *ids[:7]]]), sources_BS=batch.inputs_BT)
+    record_property("errors", assert_same_function(ours.network, theirs, source.family, batch))
+    del ours
+    theirs.zero_grad()
+
+    export(name, tmp_path / "out")
+    again = their_model(tmp_path / "out", dtype=torch.float32).state_dict()
+    assert all(tensor.equal(again[key]) for key, tensor in theirs.state_dict().items())
+    if source.has_tokenizer:
+        assert their_tokenizer(tmp_path / "out")(text).input_ids == their_tokenizer(name)(text).input_ids
+    shutil.rmtree(tmp_path / "out")
 
 
 def test_ten_adamw_steps_from_gpt2_follow_those_in_transformers(tmp_path, record_property):
