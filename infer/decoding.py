@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..configs.fields import is_plugin
-from ..model import Batch, Cache, Network, State
+from ..model import Batch, Cache, Head, Network, State
 from ..model.recall import stacked
 from .reading import padded
 
@@ -65,6 +65,7 @@ class Decoding:
         for piece in new_BT.split(_PIECE, 1) if self._endless and segments_BT is None else [new_BT]:
             batch = Batch(piece, None, segments_BT, *self._sources)
             state: State = network(batch, range(network.config.blocks + 1), cache=self._cache if self._cached else None)
+        assert isinstance(network.head, Head)
         return network.head.logits(state.hidden_BTD[:, -1])  # pyright: ignore[reportPossiblyUnboundVariable]
 
     @torch.inference_mode()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..model import Batch, Cache, Network
+from ..model import Batch, Cache, Head, Network
 from .decoding import can_cache
 from .model import Model
 from .reading import padded
@@ -81,6 +81,7 @@ def _score(network: Network, rows: list[_Row]) -> list[tuple[float, bool]]:
     ]
     targets_N = torch.tensor([target for row in rows for target in row.targets], device=device)
 
+    assert isinstance(network.head, Head)
     scores, size = [], _LOGIT_ROWS[device.type]
     for x_ND, wanted_N in zip(torch.cat(spans).split(size), targets_N.split(size), strict=True):
         logits_NV = network.head.logits(x_ND).float()

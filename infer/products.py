@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 from ..model import Head, Network
 
 # Smaller matrices gain nothing.
-_LEAST_ELEMENTS = 2**17
-# Copies in oneDNN's own layout repay their making in about this many uses. They take at most this many bytes.
-_USES, _MOST_BYTES = 8, 2**31
+_LEAST_ELEMENTS = 2**16
+# A copy of a weight in oneDNN's own layout repays its making after about this many products with one row, or an
+# eighth as many with several. With very many rows it gains nothing. All copies take at most this many bytes.
+_USES, _MANY_ROWS, _MOST_BYTES = 64, 128, 2**31
 
 
 class Products:
@@ -53,7 +54,8 @@ class Products:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         packed = self._packed.get(weight)
         if packed is None and isinstance(weight, nn.Parameter) and weight.nbytes < self._spare:
-            self._uses[weight] += 1
+            rows = x.shape[:-1].numel()
+            self._uses[weight] += min(rows, 8) * (rows <= _MANY_ROWS)
             if self._uses[weight] > _USES:
                 packed = self._packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
                 self._spare -= weight.nbytes

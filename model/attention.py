@@ -72,7 +72,7 @@ class Attention(nn.Module):
     def _keys_and_values(self, x_BTD: Tensor, context: Context, source_BSD: Tensor | None) -> tuple[Tensor, Tensor]:
         cache = context.cache
         if cache and self in cache.sources:
-            return cache.sources[self].unbind(1)
+            return cache.sources[self][:, 0], cache.sources[self][:, 1]
         if source_BSD is not None:
             x_BTD = source_BSD
         elif context.memory_BMD is not None:

@@ -57,6 +57,15 @@ def test_tokens_are_drawn_with_the_right_chances(sampling, expected):
     assert all(expected[token] for token in counts)
 
 
+def test_tokens_far_apart_in_a_large_vocabulary_keep_their_chances():
+    logits, ids = torch.full((2000, 700), -torch.inf), [3, 255, 256, 699]
+    logits[:, ids] = torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
+    counts = Counter(Sampling(1, None, 0.8)(logits, [torch.Generator().manual_seed(0)] * 2000))
+    assert {token: count / 2000 for token, count in counts.items()} == pytest.approx(
+        {255: 0.5 / 0.9, 256: 0.15 / 0.9, 699: 0.25 / 0.9}, abs=0.03
+    )
+
+
 def test_evaluation_scores_every_token_once(dataset, tmp_path):
     train(tiny(dataset, tmp_path))
     model, texts = load(tmp_path), [record["text"] for record in dump(dataset, "valid")]
