@@ -90,7 +90,9 @@ def _head(model: ModelConfig, rows: int, table: int) -> int:
         return count + (width + model.at(0).width) * (model.joint_width or width) + 1
     if model.head != "tokens":
         dense = model.head == "replaced" or (model.pooler and model.head != "tags")
-        count += (width + 1) * width * bool(dense) + (width + (not model.causal)) * model.classes
+        count += (width + 1) * width * bool(dense) + (
+            width + (not model.causal or model.head == "tags")
+        ) * model.classes
     if not model.predicts_tokens:
         return count
     if not model.causal:

@@ -101,6 +101,8 @@ def _attention_clashes(config: Config) -> Clashes:
             yield scan, f"{stacks}, as it reads only from left to right"
         if model.memory or (model.window and not model.attention_every):
             yield scan, "a memory or a window, which are for softmax attention"
+        if model.mixer == "linear" and (model.attention_dropout or model.attention_scale):
+            yield scan, "model.attention_dropout or model.attention_scale, which are for softmax attention"
         if model.position in ("alibi", "xl", "t5"):
             yield scan, f"{position}, which is a bias on softmax attention"
 
@@ -156,6 +158,8 @@ def _tuning_clashes(config: Config) -> Clashes:
         yield f"rlhf.method={method}", "anything but a decoder without model.adaptive_cutoffs"
     if config.rlhf.reward and method != "ppo":
         yield "rlhf.reward", "anything but rlhf.method=ppo"
+    if config.eval.prompt and not (model.causal and model.head == "tokens" and method != "reward"):
+        yield "eval.prompt", "a model that writes no text"
     if config.lora.rank and config.train.freeze:
         yield "lora.rank", "train.freeze, as it freezes all but the adapters; choose those with lora.targets"
 

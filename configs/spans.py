@@ -10,12 +10,12 @@ class Spans(NamedTuple):
     """Tokens of text that go into a row."""
     hidden: int
     """Those of them that the spans cover."""
-    count: int
+    number: int
 
     @property
     def target(self) -> int:
         """Each span after its sentinel, and then eos."""
-        return self.hidden + self.count + 1
+        return self.hidden + self.number + 1
 
 
 def spans_for(source_len: int, rate: float) -> Spans:

@@ -31,7 +31,7 @@ def corrupt_spans(
     """Sources with a sentinel for each span, and targets with each span after its sentinel; both with gaps."""
     present = text != UNSCORED
     length = present.sum(axis=1, keepdims=True)
-    hidden, count = (-(-length * whole // spans.text) for whole in (spans.hidden, spans.count))
+    hidden, count = (-(-length * whole // spans.text) for whole in (spans.hidden, spans.number))
     places = np.arange(spans.text)
 
     def parts(name: str, total: np.ndarray) -> np.ndarray:

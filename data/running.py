@@ -28,9 +28,9 @@ class RunningText:
             case "spans":
                 self._spans = spans_for(seq_len, form.noise_rate)
                 self.width = self._spans.text if seq_len > 2 else 0
-                if self._spans.count > (sentinels := len(dataset.tokenizer.sentinels)):
+                if self._spans.number > (sentinels := len(dataset.tokenizer.sentinels)):
                     raise UserError(
-                        f"data.seq_len={seq_len} at a noise rate of {form.noise_rate} makes {self._spans.count} "
+                        f"data.seq_len={seq_len} at a noise rate of {form.noise_rate} makes {self._spans.number} "
                         f"spans a row, but the tokenizer has {sentinels} sentinels; lower either"
                     )
         if self.width < 1:

@@ -44,7 +44,8 @@ class Head(Reader):
         self.adaptive = AdaptiveSoftmax(config) if config.clusters else None
         if not self.adaptive:
             self.weight = nn.Parameter(torch.empty(config.vocab_size, size))
-        self.bias = self.transform = self.transform_norm = self.value = None
+        self.bias = self.transform = self.transform_norm = None
+        self.value: nn.Module | None = None
         if not config.causal:
             self.transform, self.transform_norm = nn.Linear(config.at(0).width, size), norm(config, size)
             self.activation = ACTIVATIONS.get(config.ffn, F.gelu)

@@ -115,6 +115,7 @@ def recompute_blocks(network: Network, mode: str) -> None:
         aten._scaled_dot_product_flash_attention.default,
         aten._scaled_dot_product_flash_attention_for_cpu.default,
         torch.ops._c10d_functional.reduce_scatter_tensor.default,
+        torch.ops.manyheads.grouped_product.default,
     ]
     options = {"context_fn": partial(create_selective_checkpoint_contexts, kept)} if mode == "selective" else {}
     for block in network.all_blocks():

@@ -5,6 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..checkpoint import store
 from ..checkpoint.source import Imported
 from ..configs import UserError, config_from_dict, load_config
@@ -102,7 +104,13 @@ def batch_text(run: Path, step: int) -> list[str]:
         return list(map(corpus.tokenizer.decode, documents))
 
     rows = state.batches(config, corpus).rows(state.batch_index(step), range(config.train.batch))
-    documents = list(map(texts, rows.targets.tolist()))
+    if corpus.kind == "images":
+        return [corpus.labels[label] for label in rows.targets[:, 0].tolist()]
+    if rows.segments is not None and rows.sources is None:
+        rows = rows._replace(inputs=np.where(rows.segments > 0, rows.inputs, UNSCORED))
+    # Only running text and pairs have all their tokens among the targets.
+    whole = corpus.kind == "pairs" or (corpus.kind == "text" and not config.data.noise)
+    documents = list(map(texts, (rows.targets if whole or rows.sources is not None else rows.inputs).tolist()))
     if rows.sources is not None:
         sides = zip(map(texts, rows.sources.tolist()), documents, strict=True)
         documents = [

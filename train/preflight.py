@@ -9,7 +9,7 @@ from ..checkpoint import store, trust
 from ..checkpoint.source import Native, Source, open_source
 from ..configs import Config, Overrides, UserError, config_from_dict
 from ..configs.derive import derive
-from ..configs.fields import DERIVED, user_path
+from ..configs.fields import DERIVED, is_plugin, user_path
 from ..configs.layout import check_layout, fewest_ranks
 from ..configs.load import keys_of
 from ..data import Corpus, open_corpus
@@ -42,9 +42,6 @@ def check_training(config: Config) -> tuple[Config, Corpus]:
     rundir.check_usable(run)
     config, corpus = open_data(config)
     corpus.require_training()
-    if epochs := config.train.epochs:
-        steps = math.ceil(epochs * RunState().batches(config, corpus).rows_per_epoch / config.train.batch)
-        config = derive(config.replace({"train.steps": steps, "train.epochs": None}))
     config = config.replace({"run.dir": str(run)})
     if config.run.branch_from:
         config = config.replace({"run.branch_from": _absolute(config.run.branch_from)})
@@ -73,6 +70,8 @@ def check_weights(config: Config) -> None:
 
         adapters.adapted_names(Network(config.model), config.lora)
     pretrained.fetch(config)
+    if (reward := config.rlhf.reward) and not is_plugin(reward):
+        open_source(reward).verify()
 
 
 def check_evaluation(model: str | Path, overrides: Overrides, trust_code: bool) -> Evaluation:
@@ -130,6 +129,9 @@ def open_data(config: Config) -> tuple[Config, Corpus]:
             f"model.vocab_size={config.model.vocab_size} is smaller than the data's vocabulary of {size}; "
             "leave it unset"
         )
+    if epochs := config.train.epochs:
+        steps = math.ceil(epochs * RunState().batches(config, corpus).rows_per_epoch / config.train.batch)
+        config = derive(config.replace({"train.steps": steps, "train.epochs": None}))
     return config, corpus
 
 

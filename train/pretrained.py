@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..checkpoint import store
 from ..checkpoint.source import KEPT, KEPT_NAME, Imported, Native, Source, open_kept, open_source
-from ..configs import Config, UserError
+from ..configs import Config, ModelConfig, UserError
 from ..data import Corpus
 from . import continuity
 from .records import GENERATOR_KEYS
@@ -36,8 +36,8 @@ def check(config: Config, corpus: Corpus) -> Config:
     if grows and (model.clusters or config.keeps_pretrained):
         fixed = "adaptive tables" if model.clusters else "embeddings, under LoRA, DPO or PPO,"
         raise UserError(f"{corpus.datasets[0].path} adds tokens to {source.name}, whose {fixed} cannot grow")
-    if config.keeps_pretrained and model.predicts_tokens and not before.model.predicts_tokens:
-        raise UserError(f"LoRA, DPO and PPO need a model that predicts tokens, and {source.name} has another head")
+    if config.keeps_pretrained and model.predicts_tokens and not _has_vocabulary(source, model):
+        raise UserError(f"LoRA, DPO and PPO need a model that predicts tokens, and {source.name} has no such head")
     # The records choose the head, and whether ELECTRA has its generator.
     free = ["model.head", "model.labels", *["model.vocab_size"] * bool(grows or not model.reads_text)]
     free += ["model.architecture", *GENERATOR_KEYS] * (
@@ -47,6 +47,12 @@ def check(config: Config, corpus: Corpus) -> Config:
     before = before.replace({key: getattr(model, key.removeprefix("model.")) for key in free})
     continuity.require_same_weights(before, config, source)
     return config.replace({"model.pretrained": source.name})
+
+
+def _has_vocabulary(source: Source, model: ModelConfig) -> bool:
+    """Whether it has all of the head that `model` predicts tokens with."""
+    needed = ["head.weight"] * (not model.tie_embeddings and not model.clusters) + ["head.bias"] * (not model.causal)
+    return source.config.model.predicts_tokens and all(map(source.has, needed))
 
 
 def added_tokens(source: Source, corpus: Corpus) -> int:

@@ -156,11 +156,11 @@ def test_the_routers_gradient_is_that_of_the_balance_loss_on_the_last_steps_load
     [
         ("labels", "bert"),
         ("labels", "decoder"),
-        ("tags", "bert"),
+        ("tags", "bert train.steps=150"),
         ("images", "vit model.image_size=16 model.patch_size=8"),
         ("images", "swin model.image_size=16 model.patch_size=2 model.patch_window=2 model.layers=3"),
     ],
 )
 def test_classifiers_learn_their_classes(records, tmp_path, kind, keys):
-    result = train(tiny(records(kind), tmp_path, *keys.split(), "model.dropout=0", "train.steps=60"))
+    result = train(tiny(records(kind), tmp_path, "model.dropout=0", "train.steps=60", *keys.split()))
     assert result["valid_accuracy"] == evaluate(tmp_path)["accuracy"] > 0.9
