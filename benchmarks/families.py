@@ -64,16 +64,22 @@ def make_data(kind: str, folder: Path) -> Path:
 
 def their_model(model: ModelConfig) -> nn.Module:
     """They have no linear attention, so its peer is the same Llama with softmax."""
-    settings = to_transformers(model.model_copy(update={"mixer": "attention"}) if model.mixer == "linear" else model)
+    keys = {"mixer": model.mixer.replace("linear", "attention")} | (
+        {"max_positions": 1024} if model.position != "learned" else {}
+    )
+    settings = to_transformers(model.model_copy(update=keys))
     config = transformers.AutoConfig.for_model(**settings, **({"use_cache": False} if model.causal else {}))
     return getattr(transformers, settings["architectures"][0])(config).to(DEVICE).train()
 
 
 def their_loss(config: Config) -> tuple[nn.Module, Callable[[Rows], Tensor]]:
-    model, shape = their_model(config.model), config.model
-    if shape.head == "replaced":
-        keys = {"architecture": "encoder", "head": "tokens", "embedding_width": shape.width, "encoder_width": None}
-        generator = their_model(shape.at(0).model_copy(update=keys))
+    shape = config.model
+    alone = {"architecture": "encoder", "encoder_width": None} if shape.head == "replaced" else {}
+    model = their_model(shape.model_copy(update=alone))
+    if alone:
+        generator = their_model(
+            shape.at(0).model_copy(update=alone | {"head": "tokens", "embedding_width": shape.width})
+        )
 
         def detection(rows: Rows) -> Tensor:
             filled, masked = generator(rows.inputs, labels=rows.targets), rows.targets >= 0

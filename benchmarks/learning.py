@@ -23,7 +23,7 @@ from manyheads.train import evaluate, train
 SHRUNK = "model.layers=4 model.width=64 model.heads=4 model.dropout=0 eval.tokens=100k"
 CAUSAL = f"{SHRUNK} data.seq_len=128 train.batch=16 train.steps=400"
 # Only the hidden tokens teach these, and they must first learn where their neighbours are.
-DENOISING = f"{SHRUNK} data.seq_len=32 train.batch=64 train.steps=2000"
+DENOISING = f"{SHRUNK} data.seq_len=16 data.noise_rate=0.25 train.batch=128 train.steps=2000"
 LANGUAGES = {
     **{preset: f"{preset} {CAUSAL}" for preset in ("decoder", "mamba", "rwkv", "jamba", "moe")},
     "linear": f"decoder model.mixer=linear {CAUSAL}",

@@ -15,9 +15,10 @@ from ..model import Network
 from ..model.adapters import FACTORS
 from .conversion import exported_config, require_finite
 from .foreign import join_rows
+from .imported import Imported
 from .names import Link, links
 from .preprocessing import Files, as_json, image_files, tokenizer_files
-from .source import Imported, Native, Source
+from .source import Native, Source
 from .weights import read_whole
 
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"

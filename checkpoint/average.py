@@ -23,6 +23,10 @@ def average_checkpoints(folders: Sequence[Path], out: Path) -> list[int]:
     manifests = [store.read_manifest(folder) for folder in folders]
     shapes = []
     for folder, manifest in zip(folders, manifests, strict=True):
+        if manifest.config.get("lora", {}).get("rank"):
+            raise UserError(
+                f"{folder} holds LoRA's factors, and the product of their averages is not the average model"
+            )
         store.verify(folder, manifest, store.weight_files(manifest))
         shapes.append(store.weight_shapes(folder))
         if (shapes[-1], manifest.tokenizer) != (shapes[0], manifests[0].tokenizer):

@@ -16,9 +16,10 @@ from ..model import Network
 from ..model.heads import MAX_LOGIT_SCALE
 from .boxes import Box
 from .foreign import join
+from .imported import GENERATION_FILE, Imported
 from .names import Link, links
 from .preprocessing import Files, as_json, image_files, padding_id, text_ends, tokenizer_files, with_new_end, with_token
-from .source import GENERATION_FILE, Imported, Native, Source, prompt_prefix, trained_context
+from .source import Native, Source, prompt_prefix, trained_context
 from .weights import fill
 
 

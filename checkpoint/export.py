@@ -14,9 +14,10 @@ from . import store
 from .adapter import ADAPTER_WEIGHTS, Adapter, adapter_of
 from .card import model_card
 from .conversion import Conversion, convert
+from .imported import WEIGHT_INDEX, WEIGHTS, Imported
 from .preprocessing import as_json
 from .save import in_files, write_tensors
-from .source import WEIGHT_INDEX, WEIGHTS, Imported, Native, Source, open_source
+from .source import Native, Source, open_source
 
 log = logging.getLogger("manyheads")
 

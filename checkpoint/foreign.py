@@ -11,8 +11,8 @@ from ..configs import ModelConfig, UserError
 from ..configs.family import Family
 from ..model.heads import MAX_LOGIT_SCALE
 from .boxes import Box
+from .imported import Imported
 from .names import Link
-from .source import Imported
 
 
 def join(tensors: Sequence[Tensor], theirs: str, family: Family, model: ModelConfig) -> Tensor:

@@ -11,7 +11,8 @@ from ..configs.translate import IMAGE_FILES
 from ..data.huggingface import HuggingFace
 from ..data.portable import portable_files
 from ..data.tokenizer import HUGGING_FACE_FILE, HUGGING_FACE_SETTINGS, Numbers
-from .source import Imported, Source, prompt_prefix
+from .imported import Imported
+from .source import Source, prompt_prefix
 
 log = logging.getLogger("manyheads")
 

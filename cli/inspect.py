@@ -21,7 +21,8 @@ def inspect(
 ) -> None:
     """Describe a dataset, run, checkpoint or Hugging Face model."""
     from .. import data
-    from ..checkpoint.source import Imported, open_source
+    from ..checkpoint.imported import Imported
+    from ..checkpoint.source import open_source
     from ..checkpoint.store import is_checkpoint
     from ..train import inspection
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .errors import UserError
 from .fields import divisors, is_plugin, one_of
-from .model import GATED, ModelConfig
+from .model import GATED, SCANS, ModelConfig
 from .schema import Config
 
 # Pairs of settings that a config makes, in words.
@@ -95,7 +95,7 @@ def _attention_clashes(config: Config) -> Clashes:
         yield position, "an encoder, as it has no distances to later tokens"
     if model.max_distance and model.position not in ("xl", "t5"):
         yield "a max_distance", f"{position}; it is for xl and t5"
-    if model.mixer in ("mamba", "rwkv", "linear") or model.ffn == "rwkv":
+    if model.mixer in SCANS or model.ffn == "rwkv":
         scan = "model.ffn=rwkv" if model.ffn == "rwkv" else f"model.mixer={model.mixer}"
         if model.architecture != "decoder":
             yield scan, f"{stacks}, as it reads only from left to right"
@@ -160,6 +160,8 @@ def _tuning_clashes(config: Config) -> Clashes:
         yield "rlhf.reward", "anything but rlhf.method=ppo"
     if config.eval.prompt and not (model.causal and model.head == "tokens" and method != "reward"):
         yield "eval.prompt", "a model that writes no text"
+    if config.lora.targets and not config.lora.rank:
+        yield "lora.targets", "lora.rank=0, which would train all the weights"
     if config.lora.rank and config.train.freeze:
         yield "lora.rank", "train.freeze, as it freezes all but the adapters; choose those with lora.targets"
 

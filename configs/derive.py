@@ -16,17 +16,16 @@ def derive(config: Config) -> Config:
         if getattr(getattr(config, name), field) == DERIVED:
             config = config.replace({key: value})
 
-    if config.train.tokens is not None:
-        steps = -(-config.train.tokens // (config.train.batch * config.data.seq_len))
-        config = config.replace({"train.steps": steps, "train.tokens": None})
-
-    model, steps = config.model, config.train.steps
-    width = model.width
+    model, width = config.model, config.model.width
     check_images(model)
     if not model.reads_text:
         config = config.replace({"data.seq_len": model.image_tokens()})
     elif model.image_size:
         config = config.replace({"data.source_len": model.image_tokens()})
+    if config.train.tokens is not None:
+        steps = -(-config.train.tokens // (config.train.batch * config.data.seq_len))
+        config = config.replace({"train.steps": steps, "train.tokens": None})
+
     if config.model.head_size == DERIVED:
         fill("model.heads", max(heads for heads in divisors(width) if heads == 1 or width // heads >= 64))
         if width % config.model.heads:
@@ -53,7 +52,7 @@ def derive(config: Config) -> Config:
     # Epochs become steps when the data are known.
     if not config.train.epochs:
         fill("optim.warmup_steps", default_warmup(config))
-        fill("optim.decay_steps", steps * 2 // 5 if config.optim.schedule == "wsd" else 0)
+        fill("optim.decay_steps", config.train.steps * 2 // 5 if config.optim.schedule == "wsd" else 0)
     check_model(config)
     check_model(for_evaluation(config))
     check_run(config)

@@ -75,8 +75,9 @@ def config_from_dict(values: Mapping[str, Any], overrides: Overrides = ()) -> Co
     return layers.build()
 
 
-def keys_of(overrides: Overrides) -> set[str]:
-    return {key for key, _, _ in _read(overrides)}
+def values_of(overrides: Overrides) -> dict[str, Any]:
+    """By dotted key, as they were given."""
+    return {key: value for key, _, value in _read(overrides)}
 
 
 def to_yaml(config: Config) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .arithmetic import CPU_CHUNK, GPU_CHUNK, MUON_BATCH, ZERO_BUCKET, layer_weights, slice_size, worth_compiling
 from .layout import Layout, lay_out, layer_kinds
-from .model import GATED, ModelConfig
+from .model import GATED, SCANS, ModelConfig
 from .schema import Config
 
 # Tokens per micro-batch: past these a CPU falls out of its caches, and a GPU gains nothing more.
@@ -255,7 +255,7 @@ class _Sizes:
             each += value * queries
         if model.patch_window:
             attended = [self.layout.micro_batch * model.patch_window**2]
-        scores = sum(self._scores(model, keys) for keys in attended) * (model.mixer not in ("mamba", "rwkv", "linear"))
+        scores = sum(self._scores(model, keys) for keys in attended) * (model.mixer not in SCANS)
         return products + tokens * (each + scores) + normed + joined
 
     def _norm(self, values: float, rms: bool = False) -> float:

@@ -8,6 +8,7 @@ from pydantic import Field, JsonValue
 from .fields import DERIVED, AnyCase, Count, Fraction, Items, Positive, Section, Size, Switch, Text, builtin_or_plugin
 
 GATED = ("swiglu", "geglu")
+SCANS = ("mamba", "rwkv", "linear")
 Layers = Annotated[Size, Field(le=10_000)]
 
 
@@ -89,7 +90,7 @@ class ModelConfig(Section):
     """What attention's scores are multiplied by. Default: 1 / sqrt(head_size)."""
     bias: Annotated[Literal[True, False, "qkv", "attention", "ffn"], Switch] = False
     """Biases in all of the blocks' linear layers, or only in those named."""
-    mixer: Annotated[str, builtin_or_plugin("attention", "mamba", "rwkv", "linear")] = "attention"
+    mixer: Annotated[str, builtin_or_plugin("attention", *SCANS)] = "attention"
     """What mixes tokens: `attention`, `mamba`, `rwkv`, `linear` attention, or `package.module:Class` of your own."""
     mixer_options: dict[str, JsonValue] = Field(default={})
     """Keyword arguments for your own mixer."""

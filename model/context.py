@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..configs import ModelConfig
+from ..configs.model import SCANS
 from .positions import alibi_slopes, distance_buckets, distance_waves, rotation
 from .recall import Cache, Memory
 
@@ -128,7 +129,8 @@ def _self_attention(
 
     mask, keys, position = None, before + length, config.position
     by_row = segments_BT is not None or first_B is not None
-    if (before and length > 1) or empty or position == "alibi" or by_row or (window or keys) < keys:
+    needed = (before and length > 1) or empty or position == "alibi" or by_row or (window or keys) < keys
+    if needed and (config.mixer not in SCANS or config.attention_every):
         mask = _mask(visible, rows if by_row else None, length, keys, device, flex)
     context = Context(batch, positions_T, mask, causal, window, cache=cache)
     if position == "rope":

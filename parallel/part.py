@@ -129,6 +129,8 @@ def compile_layers(network: Network) -> None:
     options: dict[str, Any] = {"fallback_random": next(network.parameters()).is_cpu}
     # Each kind of block is compiled for training and for evaluation, and Swin alone has a dozen.
     torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
+    # Otherwise a block with adapters, which are hooks, would take the graph of one without.
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
     for layer in network.layers.values():
         if isinstance(layer, Block):
             layer.forward = torch.compile(layer.forward, dynamic=False, options=options)

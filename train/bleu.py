@@ -23,7 +23,7 @@ def bleu(model: Model, corpus: Corpus, config: Config, mesh: Mesh) -> dict[str, 
                 break
     own, decode = list(islice(pairs, mesh.rank, None, mesh.world.size)), model.tokenizer.decode
     # A source that outruns a table of learned positions counts as translated to nothing.
-    sources = [pair["source"] if len(pair["source"]) < model.longest else [] for pair in own]
+    sources = [pair["source"] if len(model.framed(pair["source"])) <= model.longest else [] for pair in own]
     found = model.search(sources, None, config.eval.beams, config.eval.length_penalty)
     texts = mesh.gather([(decode(ids), decode(pair["target"])) for ids, pair in zip(found, own, strict=True)])
     translations, references = zip(*(pair for share in texts for pair in share), strict=True)

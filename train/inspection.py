@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import store
-from ..checkpoint.source import Imported
+from ..checkpoint.imported import Imported
 from ..configs import UserError, config_from_dict, load_config
 from ..configs.arithmetic import parameters
 from ..data import UNSCORED

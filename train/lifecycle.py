@@ -87,8 +87,8 @@ def _train(
             metrics = stack.enter_context(closing(Metrics(run, state.log_sizes)))
             progress = stack.enter_context(closing(Progress(run, config.train.last_step, config.log.seconds)))
             _announce(config, machine, start, parameters)
-            if start.pretrained and not start.checkpoint:
-                pretrained.announce(start.pretrained, corpus)
+            if not start.checkpoint:
+                pretrained.announce(start.pretrained, config, corpus)
             report_overlong(config, corpus, ["train", "valid"])
             record_versions(run, config, state.step)
 

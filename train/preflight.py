@@ -5,17 +5,17 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoint import store, trust
+from ..checkpoint import keeping, store, trust
 from ..checkpoint.source import Native, Source, open_source
 from ..configs import Config, Overrides, UserError, config_from_dict
 from ..configs.derive import derive
 from ..configs.fields import DERIVED, is_plugin, user_path
 from ..configs.layout import check_layout, fewest_ranks
-from ..configs.load import keys_of
+from ..configs.load import values_of
 from ..data import Corpus, open_corpus
 from . import continuity, demo, pretrained, rundir
 from .records import fit_to_records, form_of
-from .rewards import check_reward
+from .rewards import KEPT_REWARD, check_reward
 from .state import RunState
 
 # What a run stored for its evaluations gives way to a length that is asked for.
@@ -71,7 +71,7 @@ def check_weights(config: Config) -> None:
         adapters.adapted_names(Network(config.model), config.lora)
     pretrained.fetch(config)
     if (reward := config.rlhf.reward) and not is_plugin(reward):
-        open_source(reward).verify()
+        keeping.find(config, reward, KEPT_REWARD).verify()
 
 
 def check_evaluation(model: str | Path, overrides: Overrides, trust_code: bool) -> Evaluation:
@@ -83,12 +83,15 @@ def check_evaluation(model: str | Path, overrides: Overrides, trust_code: bool) 
     kept["data"] = {key: value for key, value in kept["data"].items() if not key.startswith("cache_")}
     kept["train"] = {"batch": trained.train.batch, "precision": trained.train.precision, "compile": False}
     kept["eval"] = trained.to_dict()["eval"] | {"every": None, "tokens": None, "prompt": None}
-    given = keys_of(overrides)
-    other_data = given & {"data.path", "data.mix"}
+    given = values_of(overrides)
+    other_data = given.keys() & {"data.path", "data.mix"}
     for key in given:
         for section, name in _GIVE_WAY.get(key, ()):
             kept[section].pop(name, None)
-    config = config_from_dict(kept, overrides)
+    if str(given.get("rlhf.method", "ppo")).strip().lower() != "ppo":
+        kept["rlhf"]["reward"] = None
+    # A run's adapters are merged into its weights when they are read.
+    config = config_from_dict(kept, overrides).replace({"lora.rank": 0, "lora.targets": ()})
     check_layout(config, fewest_ranks(config))
     continuity.require_same_weights(trained, config, source)
     config, corpus = _open_corpus(config)
@@ -112,7 +115,8 @@ def _require_same_head(trained: Config, config: Config, corpus: Corpus, source: 
         raise UserError(f"{source.name} has no head for the records of {path}; train it on such records first")
     if model.labels not in (before.labels, tuple(map(str, range(len(before.labels))))):
         raise UserError(
-            f"{path} has the classes {list(model.labels)!r:.200}, but {source.name} {list(before.labels)!r:.200}"
+            f"{path} has the classes {list(model.labels)!r:.200}, but {source.name} {list(before.labels)!r:.200}; "
+            "prepare it with --tokenizer and the model's training dataset, or with the classes' numbers as labels"
         )
     if config.data.noise and model.vocab_size < corpus.model_vocabulary(form_of(config, corpus)):
         raise UserError(f"{source.name} has no embeddings for the tokens that data.noise={config.data.noise} puts in")

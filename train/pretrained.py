@@ -1,16 +1,17 @@
 """Starting from `model.pretrained`: whether it fits, and having it at hand. Nothing here imports torch."""
 
 import logging
-import os
-import shutil
 from pathlib import Path
 
-from ..checkpoint import store
-from ..checkpoint.source import KEPT, KEPT_NAME, Imported, Native, Source, open_kept, open_source
-from ..configs import Config, ModelConfig, UserError
+from ..checkpoint import keeping, store
+from ..checkpoint.imported import Imported
+from ..checkpoint.source import KEPT, Source
+from ..configs import Config, ModelConfig, UserError, hub
+from ..configs.fields import is_plugin
 from ..data import Corpus
 from . import continuity
 from .records import GENERATOR_KEYS
+from .rewards import KEPT_REWARD
 
 log = logging.getLogger("manyheads")
 
@@ -22,10 +23,8 @@ def is_needed(config: Config) -> bool:
 
 
 def source_of(config: Config) -> Source:
-    name, parent = config.model.pretrained, config.run.branch_from
-    assert name
-    kept = open_kept(Path(config.run.dir), name) or (parent and open_kept(Path(parent).parent.parent, name))
-    return kept or open_source(name)
+    assert config.model.pretrained
+    return keeping.find(config, config.model.pretrained, KEPT)
 
 
 def check(config: Config, corpus: Corpus) -> Config:
@@ -75,37 +74,27 @@ def fetch(config: Config) -> None:
         source.verify()
 
 
-def keep_with_run(config: Config) -> None:
-    """Link or copy the model into the run, so that a job needs neither the hub, nor its cache, nor the folder."""
-    if is_needed(config) and not open_kept(Path(config.run.dir), config.model.pretrained or ""):
-        source = source_of(config)
-        discard(Path(config.run.dir))
-        _keep(source, Path(config.run.dir, KEPT))
-
-
-def _keep(source: Source, kept: Path) -> None:
-    if kept.exists():
-        raise UserError(f"{kept} is where a run keeps its model.pretrained; move that, or choose a run.dir")
-    kept.mkdir()
-    (kept / KEPT_NAME).touch()
-    for name in source.files():
-        try:
-            os.link((source.folder / name).resolve(), kept / name)
-        except OSError:  # Another file system, or another owner.
-            shutil.copyfile(source.folder / name, kept / name)
-            store.sync(kept / name)
-    if isinstance(source, Native) and source.run_config.lora.rank:
-        _keep(source.base, kept / KEPT)
-    store.write_durably(kept / KEPT_NAME, os.fsencode(source.name))
+def keep_with_run(config: Config, pinned_too: bool = True) -> None:
+    """Keep the models that the run still needs. A commit on the hub can be fetched again, where there is a network."""
+    reward = config.rlhf.reward
+    for name, place in (is_needed(config) and config.model.pretrained, KEPT), (reward, KEPT_REWARD):
+        if name and not is_plugin(name) and (pinned_too or not hub.is_pinned(name)):
+            keeping.keep(config, name, place)
 
 
 def discard(run: Path) -> None:
-    if (run / KEPT / KEPT_NAME).exists():
-        shutil.rmtree(run / KEPT)
+    keeping.discard(run / KEPT)
 
 
-def announce(source: Source, corpus: Corpus) -> None:
+def announce(source: Source | None, config: Config, corpus: Corpus) -> None:
+    """At a run's first step."""
+    if not source:
+        if corpus.kind in ("chats", "preferences", "labels", "tags"):
+            log.warning("warning: without model.pretrained, these records train a model from random weights")
+        return
     log.info(f"starting from the weights of {source.name}")
+    if config.model.labels and config.model.labels != source.config.model.labels:
+        log.info(f"the head is new, for the data's {len(config.model.labels):,} classes")
     if isinstance(source, Imported) and not source.has_tokenizer and source.config.model.reads_text:
         log.warning(f"warning: {source.name} has no tokenizer, so nothing shows that the data's is the right one")
     if added := added_tokens(source, corpus):

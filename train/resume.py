@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..checkpoint import store
 from ..checkpoint.source import Source, verify_base
-from ..configs import Config, UserError, hub
+from ..configs import Config, UserError
 from ..data import Corpus
 from ..parallel.mesh import Mesh
 from . import pretrained, rundir
@@ -29,9 +29,8 @@ def find_start(config: Config, corpus: Corpus, mesh: Mesh) -> Start:
     start = _find_checkpoint(config, corpus, mesh)
     if not config.model.pretrained or (start.checkpoint and not config.keeps_pretrained):
         return start
-    # A commit on the hub can always be fetched again, but a run may prune its checkpoint.
-    if config.keeps_pretrained and not hub.is_pinned(config.model.pretrained):
-        mesh.on_first(lambda: pretrained.keep_with_run(config))
+    if config.keeps_pretrained:
+        mesh.on_first(lambda: pretrained.keep_with_run(config, pinned_too=False))
     source, ranks = pretrained.source_of(config), (mesh.rank, mesh.world.size)
     if start.checkpoint:
         manifest = start.checkpoint[1]

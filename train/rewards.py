@@ -5,8 +5,8 @@ from collections.abc import Callable
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoint import trust
-from ..checkpoint.source import open_source, prompt_prefix
+from ..checkpoint import keeping, trust
+from ..checkpoint.source import prompt_prefix
 from ..configs import Config, UserError
 from ..configs.fields import is_plugin
 from ..data import Corpus, Tokenizer
@@ -14,6 +14,7 @@ from ..data import Corpus, Tokenizer
 if TYPE_CHECKING:
     import torch
 
+KEPT_REWARD = "reward"
 # The ids of prompts, and of their answers without the token that ended them, to a number for each.
 Reward = Callable[[list[list[int]], list[list[int]]], list[float]]
 
@@ -24,7 +25,7 @@ def check_reward(config: Config, corpus: Corpus) -> Config:
         raise UserError("PPO needs rlhf.reward: a run of the preset `reward`, or package.module:function of your own")
     if is_plugin(name):
         return config
-    source = open_source(name)
+    source = keeping.find(config, name, KEPT_REWARD)
     model = source.config.model
     if model.head != "reward":
         raise UserError(f"rlhf.reward={name} predicts {model.head}, not a reward; train one with the preset `reward`")
@@ -49,7 +50,7 @@ def open_reward(config: Config, corpus: Corpus, device: "torch.device") -> Rewar
             else []
         )
 
-    model = load(name, device=device)
+    model = load(keeping.find(config, name, KEPT_REWARD), device=device)
     own, prefix = model.tokenizer, prompt_prefix(model.config, model.tokenizer)
     alike = corpus.templated or (_agree(own, tokenizer) and prefix == prompt_prefix(config, tokenizer))
 

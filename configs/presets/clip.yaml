@@ -22,4 +22,4 @@ model:
   prompt_prefix: tokenizer
 data: {seq_len: 77, augment: [crop]}
 train: {batch: 32768, epochs: 32}
-optim: {name: adamw, lr: 5e-4, schedule: cosine, warmup_steps: 2000, beta2: 0.98, eps: 1e-6, weight_decay: 0.2}
+optim: {name: adamw, lr: 5e-4, schedule: cosine, beta2: 0.98, eps: 1e-6, weight_decay: 0.2}

@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 import torch
-from support import assert_identical, checkpoints, column, read_tensors, tiny
+from support import assert_identical, assert_same_run, checkpoints, column, read_tensors, tiny
 
+from manyheads.checkpoint.average import average_checkpoints
 from manyheads.configs import UserError, load_config
 from manyheads.infer import load
 from manyheads.train import evaluate, train
@@ -30,7 +31,10 @@ def test_a_lora_checkpoint_holds_adapters_alone_and_loads_merged(records, base, 
             for factor in ("lora_a", "lora_b")
         )
         torch.testing.assert_close(weight, before.get_parameter(name) + (0 if a is None else 3 * b @ a))
-    assert evaluate(tmp_path)["loss"] == pytest.approx(result["valid_loss"], rel=1e-5)
+    for overrides in [], ["lora.rank=2"]:
+        assert evaluate(tmp_path, overrides)["loss"] == pytest.approx(result["valid_loss"], rel=1e-5)
+    with pytest.raises(UserError, match="holds LoRA's factors"):
+        average_checkpoints(checkpoints(tmp_path), tmp_path / "average")
     assert result["valid_loss"] < evaluate(base, [f"data.path={records('chats')}", "data.seq_len=24"])["loss"] - 0.1
 
 
@@ -45,6 +49,14 @@ def test_a_run_outlives_the_model_that_it_was_tuned_from(records, base, tmp_path
     train(load_config(moved, ["train.stop_at=6"]))
     assert_identical(moved, tmp_path / "unbroken")
     assert evaluate(moved)["loss"] == pytest.approx(column(moved, "valid_loss")[-1], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_compiled_blocks_keep_their_own_adapters(records, base, tmp_path):
+    for name in "true", "false":
+        keys = "lora.rank=2", "lora.targets=q,blocks.1.ffn", f"train.compile={name}"
+        train(tune(records("chats"), tmp_path / name, base, "finetune", *keys))
+    assert_same_run(tmp_path / "true", tmp_path / "false", 1e-3)
 
 
 def test_adapters_refuse_another_model_in_the_place_of_theirs(records, base, dataset, tmp_path):
@@ -69,7 +81,8 @@ def test_the_whole_of_rlhf_runs_on_adapters_of_adapters(records, base, tmp_path)
     result = train(tune(records("preferences"), ppo, sft, "ppo", *keys))
     assert column(ppo, "kl")[0] == pytest.approx(0, abs=1e-5) and result["valid_kl"] > 0
     assert result["valid_reward"] > evaluate(sft, [*judged, f"data.path={records('preferences')}"])["reward"]
-    shutil.rmtree(sft)
+    for folder in sft, reward:
+        shutil.rmtree(folder)
     assert evaluate(ppo)["reward"] == pytest.approx(result["valid_reward"], rel=1e-3)
 
 
@@ -102,6 +115,7 @@ def test_an_encoder_is_tuned_from_its_pre_training(records, dataset, tmp_path, p
         ("chats", "finetune lora.rank=2 model.pretrained=null", "name it with model.pretrained"),
         ("chats", "finetune lora.rank=2 lora.targets=q_proj", "q_proj matches no linear layer.*blocks.0.mixer.q"),
         ("chats", "finetune lora.rank=2 train.freeze=embedding", "choose those with lora.targets"),
+        ("chats", "finetune lora.targets=q", "would train all the weights"),
         ("chats", "dpo", "needs preference pairs, but .* holds instructions or chats"),
         ("preferences", "finetune", "need the preset or the rlhf.method reward, dpo or ppo"),
         ("preferences", "ppo rlhf.max_tokens=6", "PPO needs rlhf.reward"),
