@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from ..configs import UserError, load_config
-from ..configs.load import keys_of
+from ..configs.parse import read_override
 from .arguments import ConfigArguments, split_arguments
 from .output import JsonFlag, emit, print_table
 
@@ -25,7 +25,7 @@ def plan(
 
     name, overrides = split_arguments(arguments)
     config, assumed = load_config(name, overrides), dict(map(_assumption, assume or []))
-    result = scaling.plan(config, gpus, gpu, fixed=keys_of(overrides), assume=assumed)
+    result = scaling.plan(config, gpus, gpu, fixed={read_override(text)[0] for text in overrides}, assume=assumed)
     if as_json:
         return emit(result, as_json)
 
