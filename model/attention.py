@@ -59,11 +59,9 @@ class Attention(nn.Module):
         if context.waves_SD is not None:
             u_H1E, v_H1E = (self._by_head(vector)[:, None] for vector in (self.content_bias, self.position_bias))
             q_BHTE, bias = q_BHTE + u_H1E, Bias(relative=(q_BHTE + v_H1E, self._distance_keys(context)))
-        if context.buckets_TS is not None:
+        if (buckets_TS := context.buckets_TS) is not None:
             bias = Bias(
-                dense_HTS=self.distance_bias.T.index_select(1, context.buckets_TS.flatten()).unflatten(
-                    1, context.buckets_TS.shape
-                )
+                dense_HTS=self.distance_bias.T.index_select(1, buckets_TS.flatten()).view(-1, *buckets_TS.shape)
             )
         record = None if context.maps is None else partial(context.maps.__setitem__, self)
         y_BHTE = attend(q_BHTE, k_BGSE, v_BGSE, context, bias, self.dropout if self.training else 0, record)

@@ -75,7 +75,9 @@ def _deviation(name: str, shape: torch.Size, config: ModelConfig) -> float:
         return 1
     if name.endswith(".q.weight") and config.attention_scale:
         return fan_in / (config.attention_scale * config.head_size**0.5)
-    return 0 if output or name.startswith(("head.weight", "head.adaptive", "head.classes.out")) else fan_in
+    # Through empty blocks both answers of a pair look alike, so a reward that starts at zero would get no gradient.
+    heads = "head.weight", "head.adaptive", *["head.classes.out"] * (config.head != "reward")
+    return 0 if output or name.startswith(heads) else fan_in
 
 
 def is_table(name: str) -> bool:

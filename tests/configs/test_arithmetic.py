@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from manyheads.configs import UserError, load_config
+from manyheads.configs import UserError, load_config, preset_names
 from manyheads.configs.arithmetic import flops_per_token, parameters
 from manyheads.configs.layout import balance, lay_out
 from manyheads.configs.memory import device_bytes, fit_layout, rank_memory
@@ -24,6 +24,12 @@ PUBLISHED = {
     "llama-8b": 8_030_261_248,
     "llama-13b": 13_015_864_320,
     "llama-70b": 70_553_706_496,
+    "bert": 109_514_298,
+    "roberta": 124_697_433,
+    "t5": 60_506_624,
+    "clip": 151_277_313,
+    "mamba": 129_135_360,
+    "rwkv": 169_342_464,
 }
 
 
@@ -31,6 +37,14 @@ PUBLISHED = {
 def test_presets_have_the_published_sizes(name):
     model = load_config(name).model
     assert parameters(model) == Network(model).parameter_count() == PUBLISHED[name]
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_the_arithmetic_counts_every_weight_of_every_preset(name):
+    model = load_config(name, ["model.layers=3", "model.vocab_size=300", "model.labels=a,b,c"]).model
+    heads = ["labels", "tags", "reward"] * (model.architecture in ("decoder", "encoder") and not model.image_size)
+    for headed in model, *(model.model_copy(update={"head": head}) for head in heads):
+        assert parameters(headed) == Network(headed).parameter_count()
 
 
 @pytest.mark.parametrize("tied", [False, True])
