@@ -1,5 +1,6 @@
 """Processes that apply one function to chunks, and that never outlive the command."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -32,7 +33,13 @@ class Workers(Generic[T]):
         # Forked, because spawning would run an unguarded calling script again in every worker.
         context = multiprocessing.get_context("fork")
         self._pool = ProcessPoolExecutor(count, context, _start, (function, os.getpid()))
-        self._pool.submit(int).result()  # Forks them all now, before the caller starts any thread.
+        collecting = gc.isenabled()
+        gc.disable()  # Until each worker has frozen what it inherits.
+        try:
+            self._pool.submit(int).result()  # Forks them all now, before the caller starts any thread.
+        finally:
+            if collecting:
+                gc.enable()
 
     def __enter__(self) -> "Workers[T]":
         return self
@@ -60,6 +67,9 @@ class Workers(Generic[T]):
 def _start(function: Callable[[Any], Any], parent: int) -> None:
     global _function
     _function = function
+    # The parent's garbage must not be collected here: its destructors may wait for threads that were not forked.
+    gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process; the parent acts on it.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
