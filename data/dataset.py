@@ -141,12 +141,10 @@ def _readable(record: dict[str, list[int]], tokenizer: Tokenizer, labels: tuple[
     for name, numbers in record.items():
         if name == "image":
             result[name] = dict(zip(("height", "width", "channels"), numbers, strict=False))
+        elif name == "label":
+            result[name] = labels[numbers[0]]
         else:
-            result[name] = (
-                labels[numbers[0]]
-                if name == "label"
-                else tokenizer.decode(frames.unmarked(np.array(numbers, np.int64)))
-            )
+            result[name] = tokenizer.decode(frames.unmarked(np.array(numbers, np.int64)))
     return result
 
 

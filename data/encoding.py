@@ -54,7 +54,7 @@ def encode_chunk(tokenizer: Tokenizer, reading: Reading, chunk: list[Piece]) -> 
 
 def _encode_frames(tokenizer: Tokenizer, reading: Reading, chunk: list[Piece]) -> Encoded:
     kind, eos, ids = reading.kind, tokenizer.eos_id, {label: number for number, label in enumerate(reading.labels)}
-    encode_word = cache(lambda word, first: tokenizer.encode(word) if first else tokenizer.encode_sequel(f" {word}"))
+    encode_word = cache(tokenizer.encode_word)
 
     def encode(record: Record) -> tuple[bytes, int, str]:
         if unknown := [label for label in record.labels if label not in ids]:

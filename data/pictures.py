@@ -52,9 +52,8 @@ def read_sample(
             if name.endswith(".json") and isinstance(parsed := parse_json(text), dict):
                 record |= parsed
             elif name.endswith((".txt", ".cls")):
-                record["caption" if name.endswith(".txt") else "label"] = text.decode(errors="surrogateescape").rstrip(
-                    "\r\n"
-                )
+                key = "caption" if name.endswith(".txt") else "label"
+                record[key] = text.decode(errors="surrogateescape").rstrip("\r\n")
         if len(images) != 1:
             raise BadRecord(f"the sample has {len(images)} images instead of one")
         return piece._replace(data=wanted.take(record | {"image": None}), image=images[0])

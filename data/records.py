@@ -97,6 +97,8 @@ def _answer(prompt: str | Messages, value: Any, key: str) -> tuple[str | Message
     """An answer may be a string, the messages after the prompt, or the whole conversation again."""
     if isinstance(value, str):
         return prompt, value
+    if not isinstance(value, list | dict):
+        raise BadRecord(f"the field {key!r} must be a string or a list of messages, not {excerpt(value)}")
     messages = _messages([value] if isinstance(value, dict) else value, key)
     before = _as_messages(prompt) if messages[0]["role"] == "assistant" else []
     return _last_answer(before + messages, key)
@@ -117,7 +119,8 @@ def _as_messages(prompt: str | Messages) -> Messages:
 def _messages(value: Any, key: str) -> Messages:
     listed = _items(value, key)
     if not (listed and all(isinstance(message, dict) for message in listed)):
-        raise BadRecord(f'the field {key!r} must be a list of messages such as {{"role": "user", "content": "Hello"}}')
+        example = '{"role": "user", "content": "Hello"}'
+        raise BadRecord(f"the field {key!r} must be a list of messages such as {example}, in JSON")
     messages = []
     for message in listed:
         role = string(message.get("role", message.get("from")), "role").strip().lower()

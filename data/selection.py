@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..configs import UserError
-from .fields import SHAPES, BadRecord
+from .fields import SHAPES, BadRecord, parse_json
 from .inputs import InputFile, find_files
 from .manifest import LABELLED, PICTURED, PLAIN
 from .pictures import group_images
@@ -101,31 +101,41 @@ def with_kind(reading: Reading, files: list[InputFile]) -> Reading:
 def _first_kind(file: InputFile, reading: Reading, kinds: Sequence[str]) -> str | None:
     """The kind whose fields come earliest in the file, and of several the first that their values suit.
 
-    None if the file is empty. If no kind fits, it is the first of `kinds`, and reading the file will say why.
+    Without a good record it is the first of `kinds`, and reading the file will say why, or for an empty file None.
+    But if a table's header rules that kind out, it is the one that the header names.
     """
     trials = {
         kind: _first_records(file, reading._replace(kind=kind, skip_bad_records=True))
         for kind in SHAPES
         if kind in kinds
     }
-    good = {kind: [piece for piece in pieces if piece.kind != "bad"] for kind, pieces in trials.items()}
+    good = {kind: [piece for piece in pieces or () if piece.kind != "bad"] for kind, pieces in trials.items()}
     if not (lines := {kind: pieces[0].line for kind, pieces in good.items() if pieces}):
+        headed = [kind for kind, pieces in trials.items() if pieces is not None]
+        if headed and kinds[0] not in headed:
+            return headed[0]
         return kinds[0] if any(trials.values()) else None
     earliest = [kind for kind, line in lines.items() if line == min(lines.values())]
     if earliest == ["prompts"]:  # They may only be the first record's part of something longer.
         earliest = list(lines)
+    if any("prompt" in parse_json(good[kind][0].data) for kind in earliest if kind in ("chats", "preferences")):
+        earliest = [kind for kind in earliest if kind != "prompts"]  # Bad answers are reported, not dropped.
     kind = next((kind for kind in earliest if any(_suits(piece, kind) for piece in good[kind])), earliest[0])
     if kind != "text" and "text" in earliest:
         log.warning(f"{file.path} is read as {kind}; to read its text alone, pass --text-key text")
+    elif kind == "prompts":
+        log.warning(f"{file.path} is read as prompts without answers, for PPO; an answer's field is 'completion'")
     return kind
 
 
-def _first_records(file: InputFile, trial: Reading) -> list[Piece]:
+def _first_records(file: InputFile, trial: Reading) -> list[Piece] | None:
+    """None if the file cannot be read as that kind at all."""
     pieces = []
     if trial.kind in PICTURED or file.format not in ("image", "idx"):
         with suppress(UserError):
             pieces.extend(itertools.islice(documents(read_file(file, trial, lambda _: None), trial), _RECORDS_TRIED))
-    return pieces
+            return pieces
+    return pieces or None
 
 
 def _suits(piece: Piece, kind: str) -> bool:

@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from ..configs import UserError
-from .fields import SEPARATOR, BadRecord, Wanted
-from .manifest import PICTURED, PLAIN
+from .fields import SEPARATOR, BadRecord, Wanted, parse_json, to_utf8
+from .manifest import PICTURED, PLAIN, PROMPTED
 from .pieces import CHUNK, LONGEST_RECORD, Piece, too_long
 
 NUMBERED = re.compile(r"column:([1-9]\d{0,5})")  # The key of a column that has no name.
 _DELIMITERS = ",;\t|"
 _HEAD_LINES = 1000  # From which the dialect is told.
 _TITLE_LINES = 20  # How far down the header may be.
+_ROLE = re.compile(r"""(["'])(role|from)\1\s*:\s*\1(system|user|human|assistant|gpt|model)\1""")
+_STRINGS = {"string", "large_string", "string_view", "binary", "large_binary"}  # Parquet's types.
 
 
 class _Header(NamedTuple):
@@ -40,10 +42,10 @@ def read_csv(blocks: Iterator[bytes], path: str, wanted: Wanted, usual_delimiter
         try:
             if (row := next(rows, None)) is None:
                 return
-            if (_filled(row) or (row == [""] and wanted.kind in PLAIN)) and not _repeats(
-                row, header
-            ):  # `""` is an empty document.
-                yield piece._replace(data=wanted.join(_cells(row, header)))
+            is_empty_document = row == [""] and wanted.kind in PLAIN
+            if (_filled(row) or is_empty_document) and not _repeats(row, header):
+                cells = _cells(row, header)
+                yield piece._replace(data=wanted.join(_with_messages(cells) if wanted.kind in PROMPTED else cells))
         except csv.Error as error:
             yield piece.bad(f"the row's quotation marks do not pair up ({error})")
         except BadRecord as cause:
@@ -139,6 +141,18 @@ def _cells(row: list[str], header: _Header) -> dict[str, str]:
     return {key: row[column] for key, column in header.columns.items()}
 
 
+def _with_messages(cells: dict[str, str]) -> dict[str, Any]:
+    """A prompt or an answer may be text or a list of messages, and a cell has no type to tell which."""
+    fields: dict[str, Any] = dict(cells)
+    for key, cell in cells.items():
+        if re.match(r"\s*\[\s*\{", cell) and _ROLE.search(cell):
+            try:
+                fields[key] = parse_json(to_utf8(cell))
+            except BadRecord:  # As pandas writes lists. It is refused later, so that the columns still tell the kind.
+                fields[key] = [cell]
+    return fields
+
+
 def read_parquet(stream: BinaryIO, path: str, wanted: Wanted) -> Iterator[Piece]:
     import pyarrow
 
@@ -173,13 +187,7 @@ def _parquet_rows(stream: BinaryIO, path: str, wanted: Wanted) -> Iterator[dict[
     kinds = {}
     for field in map(table.schema_arrow.field, columns.values()):
         kind = kinds[field.name] = field.type.value_type if pyarrow.types.is_dictionary(field.type) else field.type
-        if wanted.kind in PLAIN and str(kind) not in (
-            "string",
-            "large_string",
-            "string_view",
-            "binary",
-            "large_binary",
-        ):
+        if wanted.kind in PLAIN and str(kind) not in _STRINGS:
             raise UserError(f"{path}: the field {field.name!r} must hold strings, not {kind}")
     for batch in table.iter_batches(batch_size=128, columns=list(kinds), use_threads=False):
         arrays = [batch[name].cast(kind) for name, kind in kinds.items()]

@@ -77,6 +77,10 @@ class Tokenizer(ABC):
         """A conversation in the tokenizer's own chat template, or else in ours."""
         return encode_turns(self, plain_turns(messages))
 
+    def encode_word(self, word: str, first: bool) -> list[int]:
+        """Of a sentence whose words have tags."""
+        return self.encode(word) if first else self.encode_sequel(f" {word}")
+
     def encode_chat(self, messages: Messages, prefix: Sequence[int]) -> list[int]:
         """What a model sees before it answers. A tokenizer's own template writes the prefix itself."""
         try:

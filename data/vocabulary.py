@@ -101,9 +101,8 @@ def learn_tokenizer(
     if indexed:
         return _numbers(read(_id_extremes, sample=False), vocab_size)
     counts: Counter[bytes] = Counter()
-    for counted in read(
-        _count_whole_words if words else _count_fragments, sample=not words and reading.kind not in PICTURED
-    ):
+    count = _count_whole_words if words else _count_fragments
+    for counted in read(count, sample=not words and reading.kind not in PICTURED):
         counts.update(counted)
     return _words(counts, vocab_size) if words else _subwords(counts, vocab_size, files)
 

@@ -317,3 +317,32 @@ def test_our_template_is_exported_with_the_same_ids(prepare_records, tmp_path, e
     assert their_tokenizer(tmp_path).apply_chat_template(messages, return_dict=False) == ids
     assert load_tokenizer(tmp_path).encode_chat(messages[:-1], ()) == ours.encode_chat(messages[:-1], [ours.eos_id])
     assert "<unk>" not in ours.decode(np.array(ids))
+
+
+def test_a_cell_that_holds_messages_is_not_taken_for_text(tmp_path):
+    route = '[{"from": "Paris", "to": "Rome"}]'
+
+    def prepared(name, spell):
+        with (tmp_path / f"{name}.csv").open("w") as file:
+            csv.writer(file).writerows(
+                [["prompt", "chosen", "rejected"], [json.dumps(chat("a")), spell(chat("a", "b")), route]]
+            )
+        prepare([tmp_path / f"{name}.csv"], tmp_path / name, tokenizer="bytes", workers=1)
+        return list(dump(tmp_path / name, "train"))
+
+    assert prepared("json", json.dumps) == [{"prompt": "User:\na\n\nAssistant:\n", "chosen": "b", "rejected": route}]
+    with pytest.raises(UserError, match=r"line 2: the field 'chosen' must be a list .*in JSON"):
+        prepared("python", repr)
+
+
+@pytest.mark.parametrize("header", ["source,target", "prompt,chosen,rejected", "messages", "text,label"])
+def test_a_table_with_only_a_header_is_called_empty(tmp_path, header):
+    (tmp_path / "a.csv").write_text(f"{header}\n")
+    with pytest.raises(UserError, match="the inputs hold no text"):
+        prepare([tmp_path / "a.csv"], tmp_path / "out", tokenizer="bytes", workers=1)
+
+
+def test_prompts_whose_answers_are_bad_are_not_taken_for_prompts_alone(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "2 + 2?", "completion": 4}')
+    with pytest.raises(UserError, match="line 1: the field 'completion'"):
+        prepare([tmp_path / "a.jsonl"], tmp_path / "out", tokenizer="bytes", workers=1)
