@@ -1,6 +1,6 @@
 """Arguments that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,19 @@ ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run directory, one checkpoint, or a Hugging Face name or folder.")
 ]
 TrustFlag = Annotated[bool, typer.Option("--trust-code", help="Import the plug-ins that the checkpoint names.")]
+
+
+def text_option(help: str) -> Any:
+    """For what a model is to read. Python keeps an argument's undecodable bytes, which no tokenizer takes."""
+
+    def check(given: str | list[str] | None) -> str | list[str] | None:
+        try:
+            "".join(given or ()).encode()
+        except UnicodeEncodeError:
+            raise typer.BadParameter("it is not UTF-8 text") from None
+        return given
+
+    return typer.Option(help=help, callback=check)
 
 
 def split_arguments(arguments: list[str] | None) -> tuple[str, list[str]]:

@@ -6,15 +6,15 @@ from typing import Annotated
 import typer
 
 from ..configs import UserError
-from .arguments import ModelArgument, TrustFlag
+from .arguments import ModelArgument, TrustFlag, text_option
 from .output import JsonFlag, emit
 
 
 def attention(
     model: ModelArgument,
-    prompt: Annotated[str, typer.Option(help="The text; for an encoder-decoder, the source.")],
+    prompt: Annotated[str, text_option("The text; for an encoder-decoder, the source.")],
     out: Annotated[Path, typer.Option(help="The picture: .png, .svg or .pdf.")],
-    target: Annotated[str | None, typer.Option(help="An encoder-decoder's target. Default: its translation.")] = None,
+    target: Annotated[str | None, text_option("An encoder-decoder's target. Default: its translation.")] = None,
     layer: Annotated[list[int] | None, typer.Option(help="Only this layer, from 0. May be repeated.")] = None,
     head: Annotated[list[int] | None, typer.Option(help="Only this head, from 0. May be repeated.")] = None,
     trust_code: TrustFlag = False,

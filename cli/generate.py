@@ -7,20 +7,21 @@ from typing import Annotated
 import typer
 
 from ..configs import UserError
-from .arguments import ModelArgument, TrustFlag
+from .arguments import ModelArgument, TrustFlag, text_option
 from .output import JsonFlag, emit
 
 
 def generate(
     model: ModelArgument,
-    prompt: Annotated[str | None, typer.Option(help="The text to continue, answer or translate.")] = None,
+    prompt: Annotated[str | None, text_option("The text to continue, answer or translate.")] = None,
     prompts_file: Annotated[Path | None, typer.Option("--input", help="A UTF-8 file with one prompt a line.")] = None,
     max_tokens: Annotated[int, typer.Option(min=0, help="Most new tokens for each prompt.")] = 200,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: 0.8 for a decoder.")] = None,
     top_k: Annotated[int | None, typer.Option(min=1, help="Sample among this many likeliest tokens.")] = None,
     top_p: Annotated[
-        float, typer.Option(min=0, max=1, help="Sample among the likeliest tokens that add up to this.")
-    ] = 0.95,
+        float | None,
+        typer.Option(min=0, max=1, help="Sample among the likeliest tokens that add up to this. Default: 0.95."),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Another seed gives other samples.")] = 0,
     beams: Annotated[
         int | None, typer.Option(min=1, max=1024, help="Search instead of sampling. Default: 4 for an encoder-decoder.")
@@ -29,7 +30,7 @@ def generate(
     chat: Annotated[
         bool | None, typer.Option(help="Answer each prompt as a user's turn. Default: if the run was tuned on chats.")
     ] = None,
-    system: Annotated[str | None, typer.Option(help="A system message. It implies --chat.")] = None,
+    system: Annotated[str | None, text_option("A system message. It implies --chat.")] = None,
     trust_code: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:

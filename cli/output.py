@@ -1,5 +1,6 @@
 """Results on standard output: a two-column table for people, or one JSON object."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
@@ -29,6 +30,11 @@ def print_table(rows: Iterable[Mapping[str, Any]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
+def in_line(text: str) -> str:
+    """With tabs, line ends and a terminal's commands escaped, so that a user's text stays in its cell."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda found: repr(found[0])[1:-1], text)
+
+
 def _rows(result: Mapping[str, Any], indent: str) -> Iterator[tuple[str, str]]:
     for name, value in result.items():
         if isinstance(value, Mapping):
@@ -40,7 +46,7 @@ def _rows(result: Mapping[str, Any], indent: str) -> Iterator[tuple[str, str]]:
 
 def _text(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return ", ".join(map(_text, value))
+        return ", ".join(in_line(_text(item)) for item in value)
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.5g}"
     return f"{value:,}" if type(value) is int else str(value)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from ..configs import UserError, load_config
-from ..configs.parse import read_override
+from ..configs.load import values_of
 from .arguments import ConfigArguments, split_arguments
 from .output import JsonFlag, emit, print_table
 
@@ -25,7 +25,7 @@ def plan(
 
     name, overrides = split_arguments(arguments)
     config, assumed = load_config(name, overrides), dict(map(_assumption, assume or []))
-    result = scaling.plan(config, gpus, gpu, fixed={read_override(text)[0] for text in overrides}, assume=assumed)
+    result = scaling.plan(config, gpus, gpu, fixed=values_of(overrides), assume=assumed)
     if as_json:
         return emit(result, as_json)
 
@@ -38,7 +38,7 @@ def plan(
     shares = [f"{part.replace('_', ' ')} {time / seconds:.0%}" for part, time in best["step_seconds"].items() if time]
     print(f"The best takes {seconds:.3g} s a step: {', '.join(shares)}. To use it:\n  {' '.join(best['overrides'])}")
     figures = " ".join(f"{name}={value:g}" for name, value in result["assumptions"].items())
-    print(f"\nThese are estimates. They assume{''.join(f' {note}, and' for note in result['notes'])} (see --assume):")
+    print(f"\nThese are estimates. They assume {' and '.join([*result['notes'], 'these figures'])} (see --assume):")
     print(f"  {figures}")
 
 

@@ -135,23 +135,27 @@ class Model:
         max_tokens: int,
         *,
         temperature: float | None = None,
-        top_k: int | None = Sampling.top_k,
-        top_p: float = Sampling.top_p,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int = 0,
         beams: int | None = None,
         length_penalty: float | None = None,
         chat: bool | None = None,
         system: str | None = None,
     ) -> Iterator[Iterator[str]]:
-        """Each prompt's text, in pieces. By default a decoder samples, and an encoder-decoder searches."""
+        """Each prompt's text, in pieces. An encoder-decoder searches, unless it is told how to sample."""
         if max_tokens < 0:
             raise UserError(f"cannot generate {max_tokens} tokens")
-        if beams is not None and (beams < 1 or (beams > 1 and temperature)):
-            raise UserError(f"beam search needs 1 beam or more, not {beams}, and no temperature, as it does not sample")
+        if beams is not None and beams < 1:
+            raise UserError(f"beam search needs 1 beam or more, not {beams}")
+        narrowed = top_k is not None or top_p is not None
+        if beams and beams > 1 and (temperature or narrowed):
+            raise UserError("beam search does not sample, so it takes no temperature, top-k or top-p")
         translates, chat = self.config.model.translates, is_chat(self.config.model, chat, system)
-        if temperature is None and (beams or translates):
+        if temperature is None and not narrowed and (beams or translates):
             temperature, beams = 0, beams or self.config.eval.beams
-        writer = self.writer(Sampling(Sampling.temperature if temperature is None else temperature, top_k, top_p), chat)
+        temperature = Sampling.temperature if temperature is None else temperature
+        writer = self.writer(Sampling(temperature, top_k, Sampling.top_p if top_p is None else top_p), chat)
 
         if chat:
             opening = [] if system is None else [{"role": "system", "content": system}]

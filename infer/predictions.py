@@ -77,10 +77,7 @@ def _labels(model: "Model", texts: Sequence[str]) -> list[Prediction]:
 
 def _tags(model: "Model", texts: Sequence[str]) -> list[Prediction]:
     tokenizer, names, sentences = model.tokenizer, model.config.model.labels, [text.split() for text in texts]
-    pieces = [
-        [tokenizer.encode_sequel(f" {word}") if at else tokenizer.encode(word) for at, word in enumerate(words)]
-        for words in sentences
-    ]
+    pieces = [[tokenizer.encode_word(word, at == 0) for at, word in enumerate(words)] for words in sentences]
     starts = [list(accumulate(map(len, words), initial=0))[:-1] for words in pieces]
     found = _read(model, [list(chain(*words)) for words in pieces], starts)
     return [

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from manyheads.configs import UserError
 from manyheads.data.tokenizer import Bytes
 from manyheads.infer import Sampling, batching, products
 from manyheads.infer.streaming import pieces_of_text
@@ -122,3 +123,13 @@ def test_a_chat_goes_through_the_template_and_ends_with_the_turn(random_model, m
     answer = bytes(expected[: expected.index(expected[5])]).decode(errors="replace")
     assert model.generate("Hi", 8, temperature=0, system="Be brief") == answer != ""
     assert model.generate("Hi", 3, temperature=0, chat=False) == Bytes().decode(greedy(model, [256, *b"Hi"], 3))
+
+
+def test_top_k_or_top_p_makes_an_encoder_decoder_sample(random_model):
+    model = random_model("transformer")
+    for narrowing in {"top_k": 40}, {"top_p": 0.99}:
+        texts = [model.generate("3 4", 8, seed=seed, **narrowing) for seed in range(3)]
+        assert texts == [model.generate("3 4", 8, seed=seed, temperature=0.8, **narrowing) for seed in range(3)]
+        assert len(set(texts)) > 1
+        with pytest.raises(UserError, match="does not sample"):
+            model.generate("3 4", beams=2, **narrowing)

@@ -113,3 +113,19 @@ def test_the_command_prints_a_line_for_each_image(random_model, images, monkeypa
     assert [line.split()[:2] for line in lines] == [
         [path, one["label"]] for path, one in zip(paths, found, strict=True)
     ]
+
+
+def test_a_label_stays_in_its_cell(random_model, monkeypatch):
+    model = random_model("bert model.head=labels model.labels=a,b", Bytes())
+    model.config = model.config.replace({"model.labels": ["a\tb\nc", "\x1b[2J"]})
+    monkeypatch.setattr("manyheads.infer.load", lambda *_, **__: model)
+    [line] = CliRunner().invoke(app, ["predict", "it", "--prompt", "a"], color=True).stdout.splitlines()
+    assert {cell.split()[0] for cell in line.split("\t")} == {r"a\tb\nc", r"\x1b[2J"}
+
+
+@pytest.mark.parametrize(
+    "command", ["generate --prompt", "predict --prompt a --answer", "attention --out a.png --prompt"]
+)
+def test_an_argument_that_is_not_utf8_is_refused(command):
+    done = CliRunner().invoke(app, [*command.split(), "caf\udce9", "it"])
+    assert done.exit_code == 2 and "not UTF-8" in done.stderr
