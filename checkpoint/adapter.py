@@ -12,14 +12,13 @@ from ..configs.families import FAMILIES
 from ..configs.family import Family
 from ..configs.translate import to_transformers
 from ..model import Network
-from ..model.adapters import FACTORS
 from .conversion import exported_config, require_finite
 from .foreign import join_rows
 from .imported import Imported
 from .names import Link, links
 from .preprocessing import Files, as_json, image_files, tokenizer_files
 from .source import Native, Source
-from .weights import read_whole
+from .weights import factors, read_whole
 
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _PREFIX = "base_model.model."
@@ -37,7 +36,7 @@ class Adapter:
     @cached_property
     def adapted(self) -> dict[str, Link]:
         """By their module's name."""
-        found = [link for link in self._links if any(_factors(ours)[0] in self.source.stored for ours in link.ours)]
+        found = [link for link in self._links if any(factors(ours)[0] in self.source.stored for ours in link.ours)]
         return {link.theirs.removesuffix(".weight"): link for link in found}
 
     def files(self, _dtype: str) -> Files:
@@ -58,8 +57,8 @@ class Adapter:
         rank, adapted = self.source.run_config.lora.rank, self._adapted_parts(link)
         rows = [torch.zeros(self._rows[ours], rank * len(adapted)) for ours in link.ours]
         for place, ours in enumerate(adapted):
-            rows[link.ours.index(ours)][:, place * rank : (place + 1) * rank] = self._read(_factors(ours)[1])
-        a_RD = torch.cat([self._read(_factors(ours)[0]) for ours in adapted])
+            rows[link.ours.index(ours)][:, place * rank : (place + 1) * rank] = self._read(factors(ours)[1])
+        a_RD = torch.cat([self._read(factors(ours)[0]) for ours in adapted])
         return a_RD, join_rows(rows, self.family, self.config.model).contiguous()
 
     def _settings(self) -> dict[str, Any]:
@@ -99,7 +98,7 @@ class Adapter:
         return {name: len(weight) for name, weight in Network(self.config.model).named_parameters()}
 
     def _adapted_parts(self, link: Link) -> list[str]:
-        return [ours for ours in link.ours if _factors(ours)[0] in self.source.stored]
+        return [ours for ours in link.ours if factors(ours)[0] in self.source.stored]
 
     def _in_memory(self, name: str) -> str:
         return reduce(lambda name, change: name.replace(*change), self.family.in_memory.items(), name)
@@ -124,7 +123,3 @@ def adapter_of(source: Source) -> Adapter:
                 "export the merged model, without --adapter, or leave it out of lora.targets"
             )
     return adapter
-
-
-def _factors(weight: str) -> list[str]:
-    return [weight.removesuffix("weight") + factor for factor in FACTORS]

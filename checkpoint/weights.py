@@ -33,11 +33,16 @@ def _fill_merged(source: Native, box: Box, scale: float) -> None:
     """In fp32, since what an adapter adds may be below a weight's last bit in bf16."""
     exact = box._replace(values=torch.empty(box.values.shape))
     fill(source.base, [exact])
-    names = [box.name.removesuffix("weight") + factor for factor in FACTORS]
+    names = factors(box.name)
     if names[0] in source.stored:
         a_RD, b_FR = (read_whole(source, name, source.stored[name]) for name in names)
         exact.values.addmm_(b_FR[box.place[0]], a_RD[:, box.place[1]], alpha=scale)
     box.values.copy_(exact.values)
+
+
+def factors(weight: str) -> list[str]:
+    """The names of A and B in this weight's adapter."""
+    return [weight.removesuffix("weight") + factor for factor in FACTORS]
 
 
 def is_new(weight: str, source: Source, model: ModelConfig) -> bool:

@@ -30,9 +30,13 @@ def not_a_model(model: str | Path, folder: Path) -> UserError:
     )
 
 
+def has_saved(run: Path) -> bool:
+    return any(run.glob("checkpoints/step-*/manifest.json"))
+
+
 def pretrained_values(model: str, run: Path) -> dict[str, Any]:
     """By dotted key. A run that has saved knows them itself, so resuming needs neither the hub nor the folder."""
-    if any(run.glob("checkpoints/step-*/manifest.json")) and (run / _OWN_CONFIG).exists():
+    if has_saved(run) and (run / _OWN_CONFIG).exists():
         values = _own_values(run)
         if hub.is_pin_of(values.get("model.pretrained") or "", model):
             return values

@@ -66,22 +66,30 @@ def to_transformers(model: ModelConfig) -> dict[str, Any]:
     misfits = {}
     # An encoder's pooler tells its family, even under a head that has none.
     for model_type, family in sorted(FAMILIES.items(), key=lambda item: item[1].always.get("pooler") != model.pooler):
-        if model.width % model.heads and not family.uneven_heads:
-            continue
         headed = family.with_head(model.head if model.head in family.heads else next(iter(family.heads)))
-        settings = {"architectures": [headed.architecture], "model_type": model_type} | _write(headed, model)
+        written = _write(headed, model if family.uneven_heads else _with_even_heads(model))
+        settings = {"architectures": [headed.architecture], "model_type": model_type} | written
         try:
-            misfits[family.title] = differences(model, _read(family, settings))
+            theirs = _read(family, settings)
         except (UserError, ValueError):  # With some of our keys left out, the others contradict each other.
             continue
-        if not misfits[family.title]:
+        if not (found := differences(model, theirs)):
             return settings
-    misfits = misfits or {"Mistral": [f"model.head_size={model.head_size}"]}
-    nearest = min(misfits, key=lambda title: len(misfits[title]))
+        if (theirs.architecture, theirs.reads_text) == (model.architecture, model.reads_text):
+            misfits[family.title] = found
+    nearest = min(misfits, key=lambda title: len(misfits[title]), default=None)
+    keys = ", ".join(misfits[nearest]) if nearest else f"model.architecture={model.architecture}"
+    hint = f" (the nearest is {nearest})" if nearest else ""
     raise UserError(
-        f"no architecture of `transformers` that manyheads writes has {', '.join(misfits[nearest])} with this "
-        f"model's other keys (the nearest is {nearest}); `eval` and `generate` take the model as it is"
+        f"no architecture of `transformers` that manyheads writes has {keys} with this model's other keys{hint}; "
+        "the other commands take the model as it is"
     )
+
+
+def _with_even_heads(model: ModelConfig) -> ModelConfig:
+    """Heads that do not divide the width become one, so that they show as a difference."""
+    one = {"heads": 1, "kv_heads": 1, "head_size": model.width}
+    return model.model_copy(update=one) if model.width % model.heads else model
 
 
 def _read(family: Family, settings: Settings, images: Settings | None = None) -> ModelConfig:

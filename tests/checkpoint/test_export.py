@@ -47,12 +47,13 @@ def test_a_trained_model_has_the_same_logits_and_ids_in_transformers(dataset, tm
     ("preset", "override", "named"),
     [
         ("transformer-xl", "model.dropout=0", "model.position=xl.*model.memory="),
-        ("transformer", "model.dropout=0", "model.architecture=encoder-decoder"),
+        ("transformer", "model.dropout=0", "model.position=sinusoidal.*nearest is BART"),
         ("decoder", "model.mixer=mylab:Mine", "model.mixer=mylab:Mine"),
         ("decoder", "model.position=alibi", "model.position=alibi"),
         ("decoder", "model.rope_fraction=0.5", "model.rope_fraction=0.5"),
         ("decoder", "model.adaptive_cutoffs=[10]", "model.adaptive_cutoffs"),
         ("gpt2", "model.kv_heads=1", "model.kv_heads=1"),
+        ("bert", "model.heads=7 model.head_size=32", "model.heads=7.*nearest is BERT"),
         ("llama", "model.mixer=linear", "model.mixer=linear"),
         ("bert", "model.tie_embeddings=false", "model.tie_embeddings=False"),
         ("roberta", "model.ffn=relu", "model.ffn=relu|model.position_offset=2"),
@@ -65,7 +66,9 @@ def test_a_trained_model_has_the_same_logits_and_ids_in_transformers(dataset, tm
 )
 def test_a_model_that_transformers_lacks_is_refused_by_its_option(preset, override, named):
     with pytest.raises(UserError, match=named):
-        to_transformers(load_config(preset, [override, "model.vocab_size=99", "model.max_positions=1024"]).model)
+        to_transformers(
+            load_config(preset, [*override.split(), "model.vocab_size=99", "model.max_positions=1024"]).model
+        )
 
 
 @pytest.mark.parametrize(
