@@ -25,6 +25,7 @@ log = logging.getLogger("manyheads")
 ASSUMPTIONS = {"efficiency": EFFICIENCY, "headroom": HEADROOM, "host_watts": 300, "pue": 1.2, "co2_kg_per_kwh": 0.4}
 
 _RECOMPUTE = ("none", "selective", "full")
+_UNTIMED = {"dpo": "the reference model", "ppo": "PPO's rollouts"}
 
 
 class _Option(NamedTuple):
@@ -52,6 +53,8 @@ def plan(
         raise UserError(f"--gpus {gpus} does not fill nodes of {per_node}; set slurm.gpus_per_node to a divisor of it")
     cluster = Cluster(GPUS[kind]._make(figures[name] for name in GPUS[kind]._fields), per_node, figures["efficiency"])
     config, notes = _with_vocabulary(config)
+    if config.rlhf.method in _UNTIMED:
+        notes = [*notes, f"no time for {_UNTIMED[config.rlhf.method]}"]
     config = config.replace({"train.compile": is_compiled(config, gpus)})
     room = figures["headroom"] * figures["memory_gib"] * 2**30
 

@@ -174,3 +174,10 @@ def test_a_sweep_survives_a_crash_resumes_and_its_branches_equal_separate_runs(d
     assert fork == round(0.8 * runs[1]["steps"])
     assert column(first, "loss")[:fork] + column(branch, "loss") == column(tmp_path / "alone", "loss")
     assert runs[3]["loss"] == column(tmp_path / "alone", "valid_loss")[-1]
+
+
+@pytest.mark.parametrize("name", ["albert", "electra", "jamba"])
+def test_a_family_that_the_dial_cannot_size_is_swept_only_without_budgets(study, name):
+    with pytest.raises(UserError, match="cannot size a model that has"):
+        study(name=name, budgets=BUDGETS)
+    assert len(study(name=name, grid={"model.layers": [8, 16]}, dry_run=True)["runs"]) == 2
