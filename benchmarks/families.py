@@ -31,9 +31,10 @@ from manyheads.train.state import RunState
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHAPE = "model.layers=4 model.width=256 model.heads=4 model.dropout=0 model.vocab_size=8192"
 RUN = "optim.name=adamw optim.lr=1e-4 train.compile=false train.steps=9 eval.tokens=1 checkpoint.every=0"
-TOKENS = 2048
-TEXT = [f"data.seq_len={length} train.batch={TOKENS // length}" for length in (128, 1024)]
-IMAGES = ["model.image_size=112 train.batch=32", "model.image_size=448 train.batch=2"]
+# A GPU gets larger batches.
+SCALE = 16 if DEVICE.type == "cuda" else 1
+TEXT = [f"data.seq_len={length} train.batch={SCALE * 2048 // length}" for length in (128, 1024)]
+IMAGES = [f"model.image_size={side} train.batch={SCALE * images}" for side, images in ((112, 32), (448, 2))]
 
 # The kind of record, the keys, and the two lengths.
 FAMILIES = {

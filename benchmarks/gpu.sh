@@ -3,9 +3,9 @@
 #
 #   benchmarks/gpu.sh all | STAGE...
 #
-# Stages: tests, layouts, speed, loss, profile, xl, checkpoint, translation. Logs go to $OUT (default build/gpu). The data are
-# $DATASET, by default Python's standard library, which is too small for `loss` to mean much.
-# `translation` is not part of `all`, and needs $PAIRS.
+# Stages: tests, tasks, layouts, speed, loss, profile, families, xl, checkpoint. Logs go to $OUT (default build/gpu).
+# The data are $DATASET, by default Python's standard library, which is too small for `loss` to mean much.
+# Not part of `all`: `translation`, which needs $PAIRS, and `tuning`, which needs $CHATS, and without a network $MODEL.
 #
 # For a machine that has torch but no network, run the stage `wheels` on one with a network and copy .whl/
 # along with the source. The other stages then install from there, outside the machine's own environment.
@@ -22,7 +22,7 @@ wheels() {
   "$python" -m pip download -q --no-deps -c constraints.txt -d .whl --only-binary=:all: --python-version 3.12 \
     --platform manylinux_2_28_x86_64 --platform manylinux_2_24_x86_64 --platform manylinux2014_x86_64 \
     annotated-types backports.zstd braceexpand hjson megatron-core pydantic pydantic-core typing-extensions \
-    typing-inspection webdataset sacrebleu portalocker colorama tabulate lxml
+    typing-inspection webdataset sacrebleu portalocker colorama tabulate lxml peft
 }
 
 install() {
@@ -34,9 +34,10 @@ install() {
 
 tests() {
   # Without those that need the network or the harness.
-  "$python" -m pytest --gpu -q tests/model tests/train tests/checkpoint tests/infer \
+  "$python" -m pytest --gpu -q tests/model tests/checkpoint tests/infer \
     --ignore tests/checkpoint/test_real_models.py --ignore tests/infer/test_harness.py
 }
+tasks() { "$python" -m pytest --gpu -q tests/train; }
 layouts() { "$python" -m pytest --gpu -q tests/parallel tests/cli tests/launch/test_local.py; }
 
 shape=(model.layers=12 model.width=768 model.heads=12 model.vocab_size=32768 data.seq_len=1024 train.batch=64)
@@ -64,9 +65,14 @@ translation() {
   "$python" -m manyheads train transformer-small "data.path=${PAIRS:?name a dataset of pairs}" "run.dir=$run"
   "$python" -m manyheads eval "$run"
 }
+families() { "$python" benchmarks/families.py model.width=768 model.heads=12; }
+tuning() {
+  "$python" benchmarks/generation.py ${MODEL:+"$MODEL"}
+  "$python" benchmarks/lora.py "${CHATS:?name a file of chats}" ${MODEL:+"$MODEL"}
+}
 checkpoint() { "$python" benchmarks/checkpoint.py "$data"; }
 
-[ "${1:-all}" = all ] && set -- tests layouts speed loss profile xl checkpoint
+[ "${1:-all}" = all ] && set -- tests tasks layouts speed loss profile families xl checkpoint
 [ "$1" = wheels ] && { wheels; exit; }
 install
 mkdir -p "$out"

@@ -27,7 +27,9 @@ DENOISING = f"{SHRUNK} data.seq_len=16 data.noise_rate=0.25 train.batch=128 trai
 LANGUAGES = {
     **{preset: f"{preset} {CAUSAL}" for preset in ("decoder", "mamba", "rwkv", "jamba", "moe")},
     "linear": f"decoder model.mixer=linear {CAUSAL}",
-    **{preset: f"{preset} {DENOISING}" for preset in ("bert", "roberta", "albert", "electra", "t5", "bart")},
+    **{preset: f"{preset} {DENOISING}" for preset in ("bert", "roberta", "albert", "t5", "bart")},
+    # A quarter of this width would be too little for a generator.
+    "electra": f"electra {DENOISING} model.encoder_width=64",
 }
 
 

@@ -14,7 +14,7 @@ from .derive import derive
 from .errors import UserError
 from .fields import ASSUMED_VOCABULARY, DERIVED, user_path
 from .parse import Dumper, Setting, read_file, read_mapping, read_override
-from .pretrained import pretrained_values
+from .pretrained import has_saved, pretrained_values
 from .schema import SECTIONS, Config
 from .sizing import sized
 
@@ -85,7 +85,7 @@ def to_yaml(config: Config) -> str:
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / RUN_MARKER).exists() or any(folder.glob("checkpoints/step-*/manifest.json"))
+    return (folder / RUN_MARKER).exists() or has_saved(folder)
 
 
 def preset_names() -> list[str]:

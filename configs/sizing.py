@@ -23,6 +23,8 @@ _WIDTHS = (
     # From here on the heads divide over a node of 8 GPUs.
     *range(3072, 32769, 1024),
 )
+# The dial takes every block to add as much as the second does, and sets one width for them all.
+_BEYOND_THE_DIAL = ("share_layers", "attention_every", "experts_every", "patch_window", "encoder_width")
 _LARGEST_BATCH_TOKENS = 2**23
 # A depth that is twice or half the usual one counts as much as missing the size by 15%.
 _DEPTH_PENALTY = 0.3
@@ -33,6 +35,11 @@ def sized(config: Config, parameters: int, vocab_size: int, fixed: Collection[st
 
     The keys in `fixed` keep the config's values, and are left out. Nothing here depends on the run's length.
     """
+    if key := next((key for key in _BEYOND_THE_DIAL if getattr(config.model, key)), None):
+        raise UserError(
+            f"model.parameters, or a sweep's budget, cannot size a model that has model.{key}; "
+            "set model.layers and model.width"
+        )
     shapes = list(_shapes(config.replace({"model.vocab_size": vocab_size}), parameters, fixed))
     if not shapes:
         given = " ".join(f"{key}={config.by_key()[key]}" for key in _SHAPE if key in fixed)

@@ -29,8 +29,6 @@ DECAY = 0.2
 
 _SET_BY_SIZE = {key for key, field in KEYS.items() if field.default == DERIVED} - {"model.vocab_size"}
 _SET_BY_BUDGET = ("model.parameters", "train.steps", "train.tokens", "optim.decay_steps", "run.branch_from")
-# The dial takes every block to add as much as the second does, and sets one width for them all.
-_BEYOND_THE_DIAL = ("share_layers", "attention_every", "experts_every", "patch_window", "encoder_width")
 
 
 class Arm(BaseModel):
@@ -49,11 +47,6 @@ class Arm(BaseModel):
             raise UserError(f"this command sets {clash} itself; leave it out")
         if budgeted and self.config["model"].get("pretrained"):
             raise UserError("the budget decides a model's size, which model.pretrained fixes; leave one of them out")
-        if budgeted and (key := next(filter(self.config["model"].get, _BEYOND_THE_DIAL), None)):
-            raise UserError(
-                f"a budget cannot size a model that has model.{key}; leave out --budgets, and compare shapes "
-                "with --arm or --grid"
-            )
         if budgeted and {"model.layers", "model.width"} <= set(self.given):
             raise UserError("the budget decides a model's size, so give model.layers or model.width, not both")
 

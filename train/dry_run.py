@@ -52,7 +52,9 @@ def assume_vocabulary(config: Config) -> tuple[Config, list[str]]:
     """For a config without data: with a usual vocabulary if it names none, and a note that says so."""
     if config.model.vocab_size != DERIVED:
         return config, []
-    return config.with_vocabulary(ASSUMED_VOCABULARY), [f"a vocabulary of {ASSUMED_VOCABULARY:,}"]
+    return config.with_vocabulary(ASSUMED_VOCABULARY), [
+        f"a vocabulary of {ASSUMED_VOCABULARY:,}"
+    ] * config.model.reads_text
 
 
 def _stage(config: Config, layout: Layout, rank: int, bytes_per_weight: int) -> dict[str, Any]:
