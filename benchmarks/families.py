@@ -3,16 +3,19 @@
     python benchmarks/families.py [FAMILY ...] [KEY=VALUE ...]
 
 Ours is the whole loop of `train`. Theirs is a bare loop over the same batches, with autocast and fused AdamW.
-Both use AdamW and no dropout, and neither is compiled unless train.compile=true, which compiles both.
+Both use AdamW and no dropout. Theirs is never compiled, and ours only with train.compile=true. Of their two plain
+ways to run experts, the faster counts.
 """
 
 import json
+import multiprocessing
 import random
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +33,7 @@ from manyheads.train.state import RunState
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHAPE = "model.layers=4 model.width=256 model.heads=4 model.dropout=0 model.vocab_size=8192"
-RUN = "optim.name=adamw optim.lr=1e-4 train.compile=false train.steps=9 eval.tokens=1 checkpoint.every=0"
+RUN = "optim.name=adamw optim.lr=1e-4 train.compile=false train.steps=16 eval.tokens=1 checkpoint.every=0"
 # A GPU gets larger batches.
 SCALE = 16 if DEVICE.type == "cuda" else 1
 TEXT = [f"data.seq_len={length} train.batch={SCALE * 2048 // length}" for length in (128, 1024)]
@@ -75,11 +78,11 @@ def their_model(model: ModelConfig) -> nn.Module:
 
 def their_loss(config: Config) -> tuple[nn.Module, Callable[[Rows], Tensor]]:
     shape = config.model
-    alone = {"architecture": "encoder", "encoder_width": None} if shape.head == "replaced" else {}
-    model = their_model(shape.model_copy(update=alone))
-    if alone:
+    apart = {"architecture": "encoder", "encoder_width": None} if shape.head == "replaced" else {}
+    model = their_model(shape.model_copy(update=apart))
+    if apart:
         generator = their_model(
-            shape.at(0).model_copy(update=alone | {"head": "tokens", "embedding_width": shape.width})
+            shape.at(0).model_copy(update=apart | {"head": "tokens", "embedding_width": shape.width})
         )
 
         def detection(rows: Rows) -> Tensor:
@@ -103,16 +106,17 @@ def their_loss(config: Config) -> tuple[nn.Module, Callable[[Rows], Tensor]]:
     return model, loss
 
 
-def their_seconds(config: Config) -> float:
+def their_seconds(config: Config, experts: str | None) -> float:
     """Where a step takes many seconds, fewer are timed."""
     config, corpus = preflight.check_training(config)
     (model, loss), batches, times = their_loss(config), RunState().batches(config, corpus), []
-    loss = torch.compile(loss) if config.train.compile else loss
+    if experts:
+        model.set_experts_implementation(experts)
     optimizer, dtype = (
         torch.optim.AdamW(model.parameters(), 1e-4, fused=True),
         choose_dtype(config.train.precision, DEVICE),
     )
-    while len(times) < config.train.steps and sum(times[bool(config.train.compile) :]) < 8:
+    while len(times) < config.train.steps and sum(times) < config.train.steps / 2:
         rows = batches.rows(len(times), range(config.train.batch))
         started = time.perf_counter()
         with torch.autocast(DEVICE.type, dtype, dtype != torch.float32):
@@ -123,13 +127,19 @@ def their_seconds(config: Config) -> float:
         optimizer.zero_grad()
         value.item()
         times.append(time.perf_counter() - started)
-    return statistics.median(times[len(times) // 3 :])
+    return statistics.median(times[len(times) // 2 :])
 
 
 def our_seconds(config: Config) -> float:
     train(config)
     times = [json.loads(row)["seconds"] for row in Path(config.run.dir, "metrics.jsonl").read_text().splitlines()]
-    return statistics.median(times[len(times) // 3 :])
+    return statistics.median(times[len(times) // 2 :])
+
+
+def alone(function: Callable[..., float], *arguments: object) -> float:
+    """In a process of its own, so that neither side inherits the other's heap and threads."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def main(arguments: list[str]) -> None:
@@ -143,11 +153,13 @@ def main(arguments: list[str]) -> None:
             for number, length in enumerate(lengths):
                 paths = f"data.path={data[kind]}", f"run.dir={temporary}/{name}-{number}"
                 config = load_config(preset, [*paths, *f"{SHAPE} {RUN} {length}".split(), *own, *overrides])
-                theirs, ours = their_seconds(config), our_seconds(config)
+                ways = ["grouped_mm", "eager"] if name == "moe" else [None]
+                theirs, ours = min(alone(their_seconds, config, way) for way in ways), alone(our_seconds, config)
                 sequence = config.model.image_tokens() or config.data.seq_len
                 speeds = (f"{config.train.batch * sequence / seconds:,.0f}" for seconds in (ours, theirs))
                 print(f"| {name} | {sequence:,} | {' | '.join(speeds)} | {theirs / ours:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(["transformers.modeling_utils", "torch._dynamo"])
     main(sys.argv[1:])

@@ -113,7 +113,8 @@ def fit_layout(config: Config, ranks: int, bytes_per_weight: int, gpu_bytes: int
     """The layout with the config's micro-batch, or else the best one for a GPU of this size (None: a CPU)."""
     if config.train.micro_batch:
         return lay_out(config, ranks, config.train.micro_batch)
-    rows = max(1, (GPU_TOKENS if gpu_bytes else CPU_TOKENS) // config.data.seq_len)
+    # Swin's many first tokens are narrow, and soon merged.
+    rows = max(1, (GPU_TOKENS if gpu_bytes else CPU_TOKENS) * (8 if config.model.merges else 1) // config.data.seq_len)
     if config.parallel.pipeline > 1:
         # Four micro-batches a stage keep the pipeline's bubble under a fifth.
         rows = max(1, min(rows, config.train.batch * config.parallel.tensor // (4 * ranks)))

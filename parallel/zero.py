@@ -57,6 +57,10 @@ class Zero:
             for layer in network.layers.values():
                 self._deepspeed.utils.set_z3_leaf_module(layer, True)
             self._zero.parameter_offload.setup_zero_stage3_hooks()
+        elif self._mesh.data.size == 1:
+            # Alone, it would still copy all gradients into a bucket and back.
+            assert hasattr(self._zero, "buffered_reduce_fallback"), "ZeRO no longer reduces gradients as we expect"
+            self._zero.buffered_reduce_fallback = lambda *_, **__: None
         for weight in network.parameters():
             weight.grad_dtype = torch.float32
 
