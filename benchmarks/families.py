@@ -33,7 +33,7 @@ from manyheads.train.state import RunState
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHAPE = "model.layers=4 model.width=256 model.heads=4 model.dropout=0 model.vocab_size=8192"
-RUN = "optim.name=adamw optim.lr=1e-4 train.compile=false train.steps=16 eval.tokens=1 checkpoint.every=0"
+RUN = "optim.name=adamw optim.lr=1e-4 train.compile=false train.steps=12 eval.tokens=1 checkpoint.every=0"
 # A GPU gets larger batches.
 SCALE = 16 if DEVICE.type == "cuda" else 1
 TEXT = [f"data.seq_len={length} train.batch={SCALE * 2048 // length}" for length in (128, 1024)]
