@@ -76,8 +76,8 @@ def fetch(config: Config) -> None:
 
 def keep_with_run(config: Config, pinned_too: bool = True) -> None:
     """Keep the models that the run still needs. A commit on the hub can be fetched again, where there is a network."""
-    reward = config.rlhf.reward
-    for name, place in (is_needed(config) and config.model.pretrained, KEPT), (reward, KEPT_REWARD):
+    start = config.model.pretrained if is_needed(config) else None
+    for name, place in (start, KEPT), (config.rlhf.reward, KEPT_REWARD):
         if name and not is_plugin(name) and (pinned_too or not hub.is_pinned(name)):
             keeping.keep(config, name, place)
 
