@@ -64,8 +64,8 @@ LEGS = [
 def configure(records, base):
     def make(name, run, *overrides):
         kind, keys = CASES[name]
-        keys = ["model.dropout=0", "train.steps=7", "optim.lr=0.003", *keys.format(base=base).split(), *overrides]
-        return tiny(records(kind), run, *keys)
+        keys = ["model.dropout=0", "train.steps=7", "optim.lr=0.003", "parallel.zero=1", *keys.format(base=base).split()]
+        return tiny(records(kind), run, *keys, *overrides)
 
     return make
 
