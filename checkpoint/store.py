@@ -99,6 +99,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"{folder} is damaged: {MANIFEST} has a bad {error.errors()[0]['loc'][0]}") from None
     if INDEX not in manifest.files or any(Path(name).name != name for name in manifest.files | manifest.base):
         raise Damaged(f"{folder} is damaged: {MANIFEST} does not list the checkpoint's own files")
+    # 0.1.0 had no such key, and took matrices whole.
+    manifest.config.get("optim", {}).setdefault("muon_rows", 0)
     return manifest
 
 

@@ -49,6 +49,7 @@ def derive(config: Config) -> Config:
     fill("optim.embedding_lr_scale", _round(width**0.5) if has_unit_embeddings(config.model) else 1.0)
     fill("optim.beta1", 0.8 if config.optim.name == "muon" else 0.9)
     fill("optim.beta2", round(1 - min(0.05, max(0.005, config.train.batch * config.data.seq_len / 400_000)), 3))
+    fill("optim.muon_rows", default_muon_rows(config))
     # Epochs become steps when the data are known.
     if not config.train.epochs:
         fill("optim.warmup_steps", default_warmup(config))
@@ -67,6 +68,12 @@ def _default_rate(config: Config) -> float:
     if config.model.norm_place == "post":
         return min(0.002, 0.36 / width)
     return 0.1 / width**0.5 if config.optim.name == "muon" else min(0.004, 0.8 / width)
+
+
+def default_muon_rows(config: Config) -> int:
+    """Whole matrices cost about 2.5 x width / tokens of the forward and backward passes, however few the tokens."""
+    width, tokens = config.model.width, config.train.batch * config.data.seq_len
+    return 64 if config.optim.name == "muon" and width >= 256 and tokens < 16 * width else 0
 
 
 def default_warmup(config: Config) -> int:

@@ -138,6 +138,9 @@ class OptimConfig(Section):
     """Added to AdamW's denominator."""
     momentum: Fraction = 0.95
     """Muon's Nesterov momentum. It begins at its cube, and rises to this over 1,000 steps."""
+    muon_rows: Count = DERIVED
+    """Muon orthogonalises bands of this many rows, which is cheaper. 0, or a number that does not divide a matrix,
+    takes it whole. Default: 64 from a width of 256, if a step has fewer than 16 x width tokens; else 0."""
     clip: NotNegative = 1
     """Largest gradient norm. 0 does not clip."""
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..checkpoint.source import Native, Source
 from ..checkpoint.store import Manifest
 from ..configs import Config, UserError, config_from_dict, hub
-from ..configs.derive import default_warmup
+from ..configs.derive import default_muon_rows, default_warmup
 from ..data import Corpus
 
 # These change how long a run takes, or what is recorded of it. The data are compared by content, not by path.
@@ -39,10 +39,12 @@ def as_rerun(config: Config, corpus: Corpus, saved: Manifest) -> Config:
     before, free = config_from_dict(saved.config), set(_FREE_KEYS)
     if config.train.steps > before.train.steps:
         free |= {"train.steps", "optim.decay_steps"}
-    # A run keeps the warm-up that it began with, and a branch what it took over from its parent.
+    # A run keeps the warm-up and the whole matrices that it began with, and a branch what it took over from its parent.
     grew = config.train.steps > before.train.steps or before.optim.warmup_steps <= config.optim.warmup_steps
     if grew and config.optim.warmup_steps == default_warmup(config):
         config = config.replace({"optim.warmup_steps": before.optim.warmup_steps})
+    if config.optim.muon_rows == default_muon_rows(config) and not before.optim.muon_rows:
+        config = config.replace({"optim.muon_rows": 0})
     if before.run.branch_from:
         config = _inherit(config, before)
     # Naming a run meant its newest checkpoint at the time.

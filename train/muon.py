@@ -14,9 +14,9 @@ _BRIEF_UP_TO = 512
 _MOMENTUM_STEPS = 1000
 
 
-def orthogonalise(stack: Tensor, dtype: torch.dtype) -> Tensor:
-    """Push each matrix's singular values towards 1, in place, computing in `dtype`."""
-    matrices = stack.view(-1, *stack.shape[-2:])
+def orthogonalise(stack: Tensor, dtype: torch.dtype, rows: int = 0) -> Tensor:
+    """Push the singular values of each matrix, or of each band of `rows`, towards 1, in place and in `dtype`."""
+    matrices = stack.view(-1, *_band(stack.shape, rows))
     wide, brief = matrices.shape[1] <= matrices.shape[2], min(matrices.shape[1:]) <= _BRIEF_UP_TO
     for batch in matrices.split(max(1, MUON_BATCH // matrices[0].numel())):
         norms = _norms(batch)
@@ -36,6 +36,10 @@ def orthogonalise(stack: Tensor, dtype: torch.dtype) -> Tensor:
     return stack
 
 
+def _band(shape: torch.Size, rows: int) -> tuple[int, int]:
+    return rows if rows and shape[-2] % rows == 0 else shape[-2], shape[-1]
+
+
 def _norms(matrices: Tensor) -> Tensor:
     return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float32).clamp_min(1e-20)
 
@@ -45,6 +49,6 @@ def momentum_at(update: int, final: float) -> float:
     return final ** (1 + 2 * max(0, 1 - update / _MOMENTUM_STEPS))
 
 
-def update_scale(shape: torch.Size) -> float:
+def update_scale(shape: torch.Size, rows: int) -> float:
     """Brings an orthogonal matrix to the root mean square of AdamW's updates, about 0.2 (Liu et al., 2025)."""
-    return 0.2 * max(shape[-2:]) ** 0.5
+    return 0.2 * max(_band(shape, rows)) ** 0.5

@@ -130,8 +130,8 @@ class Optimizer(torch.optim.Optimizer):
         # fp16 has too little range for a gradient that is not yet normalised.
         wire = torch.float32 if self._dtype == torch.float32 else torch.bfloat16
         nesterov = gradient.lerp_(momentum, decay).to(self._mesh.device, wire)
-        update = group.exchange.apply(partial(orthogonalise, dtype=self._dtype), nesterov)
-        scale = update_scale(self._partition.shards[group.weights.start].whole)
+        update = group.exchange.apply(partial(orthogonalise, dtype=self._dtype, rows=self._optim.muon_rows), nesterov)
+        scale = update_scale(self._partition.shards[group.weights.start].whole, self._optim.muon_rows)
         weights.mul_(1 - self.lr * group.rule.weight_decay).sub_(gradient.copy_(update), alpha=self.lr * scale)
 
     def weight_norms(self) -> dict[str, float]:

@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
-from support import ROOT, column
+from support import ROOT, checkpoints, column, tiny
 
+from manyheads.checkpoint import store
 from manyheads.configs import load_config
 from manyheads.data import describe, dump
 from manyheads.train import evaluate, train
@@ -16,6 +17,22 @@ def test_a_stored_run_scores_as_it_did_and_goes_on_with_its_memory_and_data(tmp_
     assert evaluate(run, [*data, "eval.tokens=40"])["loss"] == pytest.approx(column(run, "valid_loss")[2], rel=1e-5)
     assert train(load_config(run, data))["step"] == 6
     assert column(run, "loss")[2:4] == pytest.approx([5.745764, 5.686328], rel=1e-5)
+
+
+def test_a_run_from_before_muon_had_bands_goes_on_without_them(dataset, tmp_path):
+    def config(run, *keys):
+        return tiny(dataset, tmp_path / run, "model.width=256", "model.layers=1", "train.steps=4", *keys)
+
+    train(config("old", "optim.muon_rows=0", "train.stop_at=1"))
+    (folder,) = checkpoints(tmp_path / "old")
+    manifest = store.read_manifest(folder)
+    del manifest.config["optim"]["muon_rows"]
+    folder.rename(store.partial(folder))
+    (store.partial(folder) / store.MANIFEST).unlink()
+    store.commit(folder, manifest)
+    for run in config("old", "train.stop_at=2"), config("old"), config("whole", "optim.muon_rows=0"), config("new"):
+        train(run)
+    assert column(tmp_path / "old", "loss") == column(tmp_path / "whole", "loss") != column(tmp_path / "new", "loss")
 
 
 def test_stored_adapters_find_their_model_and_go_on(tmp_path):

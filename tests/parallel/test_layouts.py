@@ -38,6 +38,8 @@ CASES = [
     *each(3, "parallel.zero=3 train.recompute=selective", model="model.tie_embeddings=true model.init=zero"),
     *each(3, "", model="model.init=zero"),
     *each(3, "", model="train.batch=2"),
+    *each(4, "parallel.tensor=2 parallel.zero=3", model="optim.muon_rows=10"),
+    *each(2, "parallel.tensor=2", model="optim.muon_rows=32"),
     *each(3, "parallel.zero=3", model=PLUGINS),
     *each(2, "parallel.zero=2 parallel.offload=true train.micro_batch=2"),
     *each(2, "parallel.zero=3 parallel.offload=true train.micro_batch=2"),

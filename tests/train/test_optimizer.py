@@ -12,7 +12,7 @@ from manyheads.data import Batches, open_corpus
 from manyheads.model import Batch
 from manyheads.parallel.part import build_part
 from manyheads.train import train
-from manyheads.train.muon import orthogonalise
+from manyheads.train.muon import orthogonalise, update_scale
 from manyheads.train.schedule import learning_rate
 
 
@@ -73,6 +73,21 @@ def test_three_iterations_even_out_a_fiftyfold_range_and_bear_one_of_rank_one_or
     spectra = torch.stack([torch.logspace(0, -1.7, 40), torch.eye(40)[0], torch.zeros(40)])
     spread, single, zero = torch.linalg.svdvals(orthogonalise(u * spectra[:, None] @ vh, dtype))
     assert 0.6 < spread.min() < spread.max() < 1.4 and 0.6 < single[0] < 1.4 and not zero.any()
+
+
+def test_bands_are_orthogonalised_apart_and_every_update_is_as_large_as_adamws():
+    stack = torch.randn(2, 48, 40, generator=torch.Generator().manual_seed(0))
+    apart = torch.cat([orthogonalise(band.clone(), torch.float32) for band in stack.split(16, 1)], 1)
+    torch.testing.assert_close(orthogonalise(stack.clone(), torch.float32, 16), apart)
+    assert orthogonalise(stack.clone(), torch.float32, 20).equal(orthogonalise(stack.clone(), torch.float32))
+    for rows in 0, 16, 20:
+        update = orthogonalise(stack.clone(), torch.float32, rows) * update_scale(stack.shape, rows)
+        assert update.square().mean().sqrt() == pytest.approx(0.2, rel=0.1)
+
+
+def test_bands_are_the_default_only_where_whole_matrices_are_dear():
+    cases = [], ["train.batch=16"], ["train.batch=16", "model.width=384"], ["model.width=192"], ["optim.name=adamw"]
+    assert [load_config("decoder", keys).optim.muon_rows for keys in cases] == [64, 0, 64, 0, 0]
 
 
 def rates(*overrides):
