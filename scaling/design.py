@@ -92,7 +92,13 @@ def load_design(folder: Path) -> Design:
         stored = json.loads((folder / FILE).read_bytes())
         if stored["format"] != FORMAT:
             raise UserError(f"{folder} has format {stored['format']}, not {FORMAT}; upgrade manyheads to open it")
-        return Design.model_validate(stored)
+        design = Design.model_validate(stored)
+        for arm in design.arms:
+            # 0.1.0 had no such key, and took matrices whole.
+            if "muon_rows" not in arm.config["optim"]:
+                arm.config["optim"]["muon_rows"] = 0
+                arm.given.append("optim.muon_rows")
+        return design
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{folder} is not a sweep: it has no {FILE}") from None
     except (ValueError, KeyError, TypeError, ValidationError):

@@ -132,7 +132,8 @@ def _require_same_result(config: Config) -> None:
     """A run may be made longer or scored differently, but the loss that it has ended with would then be stale."""
     before = load_config(config.run.dir).by_key()
     for key, now in config.by_key().items():
-        if key.startswith(_DECIDE_THE_LOSS) and before[key] != now:
+        # A config.yaml of 0.1.0 does not say what its bands were. The run's checkpoint does, and has been checked.
+        if key.startswith(_DECIDE_THE_LOSS) and key != "optim.muon_rows" and before[key] != now:
             raise UserError(
                 f"{config.run.dir} has ended with {key}={before[key]}, which is now {now}; choose another --out"
             )

@@ -64,8 +64,8 @@ LEGS = [
 def configure(records, base):
     def make(name, run, *overrides):
         kind, keys = CASES[name]
-        keys = ["model.dropout=0", "train.steps=7", "optim.lr=0.003", "parallel.zero=1", *keys.format(base=base).split()]
-        return tiny(records(kind), run, *keys, *overrides)
+        common = "model.dropout=0", "train.steps=7", "optim.lr=0.003", "parallel.zero=1"
+        return tiny(records(kind), run, *common, *keys.format(base=base).split(), *overrides)
 
     return make
 

@@ -2,7 +2,10 @@ import importlib
 import json
 import math
 import os
+import re
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from support import column, manyheads
@@ -116,6 +119,17 @@ def test_a_sweep_takes_more_budgets_but_not_other_settings(study):
     assert study(budgets=BUDGETS[:2], sizes=["1M"])["runs"][:1] == first
     with pytest.raises(UserError, match=r"has ended with eval\.tokens=None"):
         study("eval.tokens=100", budgets=BUDGETS, sizes=["1M"])
+
+
+def test_a_sweep_from_before_muon_had_bands_goes_on_without_them(study, tmp_path):
+    folder = tmp_path / "sweep"
+    first, second = (Path(run["run"]) for run in study("optim.muon_rows=0", seeds=2)["runs"])
+    shutil.rmtree(folder / second)
+    for file in folder / "sweep.json", folder / first / "config.yaml":
+        file.write_text(re.sub(r'(?m)^ *"?muon_rows.*\n|,\s*"optim.muon_rows"', "", file.read_text()))
+        assert "muon_rows" not in file.read_text()
+    assert sweep(out=folder, ranks=1)["finished"] == 2
+    assert load_config(folder / second).optim.muon_rows == 0
 
 
 def test_a_folder_of_a_later_format_is_refused(study, tmp_path):
