@@ -24,6 +24,7 @@ from typing import NamedTuple
 
 import torch
 from torch.utils.benchmark import Timer
+from training_peers import DEVICE
 
 from manyheads.configs import Config, load_config
 from manyheads.configs.arithmetic import flops_per_token
@@ -119,10 +120,11 @@ class Bench:
             )
         ours, peer = results.pop("manyheads"), max(results.values(), key=lambda result: result.tokens_per_s)
         print(f"=> {ours.tokens_per_s / peer.tokens_per_s:.2f} x the best peer's tokens/s (target 1.25)")
-        config, rate = open_data(load_config("llama", self.common))[0], matrix_rate(self.defaults)
+        print(f"=> {ours.memory_gib / peer.memory_gib:.2f} x its memory (target: below 1; on a GPU, 0.7)")
+        config, _ = open_data(load_config("llama", self.common))
+        rate = matrix_rate(config)
         ceiling = rate / flops_per_token(config.model, config.data.seq_len)
         print(f"=> {ours.tokens_per_s / ceiling:.0%} of the ceiling of {rate / 1e9:,.0f} GFLOP/s (or, on a CPU, 90%)")
-        print(f"=> {ours.memory_gib / peer.memory_gib:.2f} x its memory (target: below 1; on a GPU, 0.7)")
 
     def train_for(self, seconds: float, who: str, batch: int, *more: str) -> Result:
         preset = "decoder" if who == "manyheads" else "llama"
@@ -154,9 +156,8 @@ class Bench:
 
 def matrix_rate(config: Config) -> float:
     """FLOP/s of a large product in the runs' precision, at its best."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    size = 8192 if device.type == "cuda" else 2048
-    x = torch.randn(size, size, device=device, dtype=choose_dtype(config.train.precision, device))
+    size = 8192 if DEVICE.type == "cuda" else 2048
+    x = torch.randn(size, size, device=DEVICE, dtype=choose_dtype(config.train.precision, DEVICE))
     timer = Timer("torch.mm(x, x.T, out=y)", globals={"x": x, "y": x.clone()}, num_threads=torch.get_num_threads())
     return 2 * size**3 / min(timer.blocked_autorange(min_run_time=2).times)
 
